@@ -137,3 +137,34 @@ def test_failed_backward_restores_the_stream():
         with pytest.raises(ZeroDivisionError):
             output.sum().backward()
         assert torch.cuda.current_stream().stream_id == 0
+
+
+class NamedStream(torch.cuda.Stream):
+    def __new__(cls, name, **options):
+        return super().__new__(cls, **options)
+
+    def __init__(self, name, **options):
+        super().__init__()
+        self.name, self.waits = name, 0
+
+    def synchronize(self):
+        self.waits += 1
+        super().synchronize()
+
+
+class Timer(torch.cuda.Event):
+    def __new__(cls):
+        return super().__new__(cls, enable_timing=True)
+
+
+def test_subclasses_of_streams_and_events(mode):
+    stream, start, end = NamedStream("copies", device=1, priority=-1), Timer(), Timer()
+    with logged(mode) as log, torch.cuda.stream(stream):
+        assert torch.cuda.current_stream() == stream
+        torch.ones(2, device="cuda").record_stream(stream)
+        start.record(), stream.record_event(end), stream.synchronize()
+    assert isinstance(stream, NamedStream) and (stream.name, stream.waits, stream.priority) == ("copies", 1, -1)
+    assert log.of_kind("SYNC") == [(stream.stream_id, "synchronize")] and log.of_kind("KEEP") == [(stream.stream_id,)]
+    assert isinstance(end, Timer) and end.device == stream.device == torch.device("cuda:1")
+    assert f"{start.elapsed_time(end)}" == "?"
+    assert isinstance(torch.cuda.ExternalStream(0xABC0), torch.cuda.ExternalStream)

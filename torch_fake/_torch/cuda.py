@@ -1,8 +1,11 @@
 """Private names that the virtual GPU needs."""
 
+import ctypes
 from typing import Any
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
 
 from torch_fake._torch.dispatcher import AUTOCAST_KEY, ROUTING_KEY, DispatchKey, OpOverload
 
@@ -19,6 +22,25 @@ next_node_number = _C._autograd._get_sequence_nr
 running_node = _C._current_autograd_node
 # The accelerator that C++ takes an integer device to mean was fixed when torch was built.
 BUILT_FOR_CUDA: bool = _C._has_cuda
+# torch's tracers read this method of each tensor that they make a fake of, and use it nowhere else.
+READ_BY_TRACERS = "_view_func_unsafe"
+# torch lists the factories that take the default device once, and must then find its own and not our stand-ins.
+remember_factories = _device_constructors
+
+_PY_TP_NEW = 65  # in Python's stable ABI
+_NewFunction = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 4)
+_get_slot = ctypes.PYFUNCTYPE(_NewFunction, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+
+
+def new_as(base: type, kind: type, **arguments: Any) -> Any:
+    """`base.__new__(kind, ...)`, which Python refuses if that skips a class written in C, as one for the driver."""
+    return _get_slot(base, _PY_TP_NEW)(kind, (), arguments)
+
+
+def default_device() -> torch.device | None:
+    """As the program gave it. `torch.get_default_device` would add an index, by making a tensor."""
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def node_number(node: Any) -> int:

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext, _device_constructors
 
-from torch_fake._torch.cuda import BUILT_FOR_CUDA
+from torch_fake._torch.cuda import BUILT_FOR_CUDA, default_device, remember_factories
 from torch_fake.cuda import stand_ins
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
@@ -32,15 +30,10 @@ _FACTORIES = (
 )  # fmt: skip
 
 
-def _default_device() -> torch.device | None:
-    modes = reversed(_get_current_function_mode_stack())
-    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
-
-
 def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     """C++ takes a bare "cuda" for GPU 0, pins through the driver, and makes meta tensors with no dispatch."""
     gpu, device = current_machine().engine.thread.gpu, options.get("device")
-    device = _default_device() if device is None and gpu else device
+    device = default_device() if device is None and gpu else device
     if device is not None:
         device = as_device(device)
         options["device"] = GPUS[gpu] if device == BARE_CUDA else device
@@ -49,13 +42,9 @@ def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     if is_symbol and options.keys() <= {"dtype", "device", "requires_grad"}:
         return torch.full((), args[0], **options)  # C++ would turn the symbol into a number
     tensor = from_unknown_elements(functools.partial(literal_of, original), *args, **options)
-    if type(tensor) is Tensor and tensor.is_meta and tensor not in _given(args):
+    if type(tensor) is Tensor and tensor.is_meta and not any(tensor is each for each in args):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=META, requires_grad=tensor.requires_grad)
     return tensor.detach().pin_memory().requires_grad_(tensor.requires_grad) if pinned else tensor
-
-
-def _given(args: Any) -> set[Tensor]:
-    return {each for each in args if isinstance(each, Tensor)}
 
 
 def _new_tensor(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
@@ -68,15 +57,13 @@ def _new_tensor(original: Original, tensor: Tensor, /, *args: Any, **options: An
 for _name in ("tensor", "as_tensor", "asarray"):
     stand_ins.replace_function(_name, _from_data)
 stand_ins.replace_method("new_tensor", _new_tensor)
-
-
-_device_constructors()  # torch remembers the functions that take the default device, and must find its own
+remember_factories()
 
 
 @patches.replaces(torch, *_SPARSE)
 def _sparse(original: Original, /, *args: Any, device: Any = None, **options: Any) -> Tensor:
     """C++ would switch to the device through the driver."""
-    device = _default_device() if device is None else as_device(device)
+    device = default_device() if device is None else as_device(device)
     if device is None or device.type != "cuda":
         return original(*args, device=device, **options)
     requires_grad = options.pop("requires_grad", False)

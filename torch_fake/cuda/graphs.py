@@ -15,7 +15,7 @@ from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents, Origin
-from torch_fake.engine.errors import explain
+from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator
 
@@ -104,7 +104,14 @@ class VirtualGraph:
         """What a graph draws is unknown in any case."""
 
 
-stand_ins.constructs(_CudaGraph, VirtualGraph)
+def _new_graph(kind: type, *args: Any, **options: Any) -> VirtualGraph:
+    if kind is not _CudaGraph:
+        problem = "the virtual GPU cannot make a subclass of torch.cuda.CUDAGraph."
+        raise UnsupportedFakeTensorException(explain(problem, str(kind), "Hold a graph in an attribute instead."))
+    return VirtualGraph(*args, **options)
+
+
+stand_ins.constructs(_CudaGraph, _new_graph)
 patches.replaces(torch.cuda.graphs, "_graph_pool_handle")(lambda original: _new_pool())
 
 

@@ -19,7 +19,7 @@ from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.listeners import Listener, Stream
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.properties import DeviceProperties
-from torch_fake.cuda.streams import VirtualStream, gpu_index, make_current, stream_behind
+from torch_fake.cuda.streams import gpu_index, make_current, stream_behind, stream_handle
 from torch_fake.engine import patches
 from torch_fake.engine.devices import BARE_CUDA, CPU
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
@@ -87,7 +87,7 @@ def accelerator_or_cpu(check: bool | None = None) -> torch.device:
     return accelerator() or CPU
 
 
-# torch remembers these three answers for the rest of the process.
+# torch remembers the next three answers for the rest of the process.
 @patches.replaces(torch, "get_device_module")
 def _device_module(original: Original, device: Any = None) -> Any:
     return original(accelerator_or_cpu() if device is None else device)
@@ -168,9 +168,9 @@ def external_stream(pointer: int, index: int) -> tuple[int, int, int]:
 
 
 @answers(_C, "_accelerator_getStream")
-def current_stream_handle(index: int) -> VirtualStream:
+def current_stream_handle(index: int) -> torch.Stream:
     machine = current_machine()
-    return VirtualStream(machine, machine.current_stream(gpu_index(index)))
+    return stream_handle(machine, machine.current_stream(gpu_index(index)))
 
 
 @answers(_C, "_cuda_setStream")

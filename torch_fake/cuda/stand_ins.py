@@ -15,7 +15,6 @@ import torch
 from torch_fake.cuda import attributes
 from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
-from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.imports import when_imported
 
 
@@ -115,16 +114,11 @@ def original_of(value: Any) -> Any:
 
 
 def constructs(kind: type, construct: Callable[..., Any]) -> None:
-    """For classes with a `__new__` written in Python: in a mode, `kind(...)` gives `construct(...)`."""
+    """For classes written in Python: in a mode, `construct` is the `__new__` of `kind` and of its subclasses."""
 
     def make(original: Callable[..., Any]) -> Any:
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-            if this_thread.engine is None:
-                return original(cls, *args, **kwargs)
-            if cls is not kind:
-                problem = f"the virtual GPU cannot make a subclass of torch.cuda.{kind.__name__}."
-                raise UnsupportedFakeTensorException(explain(problem, str(cls), "Hold one in an attribute instead."))
-            return construct(*args, **kwargs)
+            return (original if this_thread.engine is None else construct)(cls, *args, **kwargs)
 
         return staticmethod(new)
 

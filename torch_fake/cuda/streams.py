@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 from typing import Any
 
 import torch
 
-from torch_fake._torch.cuda import CUDA_DEVICE_TYPE
+from torch_fake._torch.cuda import CUDA_DEVICE_TYPE, new_as
 from torch_fake.cuda import stand_ins
-from torch_fake.cuda.listeners import Stream
+from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import HIGHEST_PRIORITY, Machine, current_machine, machine_of
 from torch_fake.engine.devices import BARE_CUDA, GPUS
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
@@ -20,7 +20,8 @@ from torch_fake.engine.unknown_numbers import UnknownNumber
 
 _AnyStream: Any = torch._C.Stream
 _AnyEvent: Any = torch._C.Event
-_CudaStream, _CudaEvent, _ExternalStream = torch.cuda.Stream, torch.cuda.Event, torch.cuda.ExternalStream
+_CudaStream: Any = torch.cuda.Stream
+_CudaEvent: Any = torch.cuda.Event
 
 
 def gpu_index(device: Any = None) -> int:
@@ -34,25 +35,29 @@ def stream_behind(machine: Machine, handle: Any) -> Stream:
     return machine.stream_with_id(handle.stream_id, handle.device_index)
 
 
-class VirtualStream(_AnyStream):
-    """A handle on a stream. It cannot inherit from `torch.cuda.Stream`, whose constructor calls the driver."""
+@functools.lru_cache(maxsize=256)
+def _virtual_class(kind: type, virtual: type) -> type:
+    """A subclass's own methods come first, and its `super()` finds the virtual ones."""
+    if issubclass(kind, virtual):
+        return kind
+    if issubclass(virtual, kind):
+        return virtual
+    return type(kind)(kind.__name__, (kind, virtual), {"__module__": kind.__module__})
+
+
+class VirtualStream(_CudaStream, _AnyStream):
+    """A handle on a stream. It overrides all that `torch.cuda.Stream` would ask the driver."""
 
     _machine: Machine
     _stream: Stream
     _outer: list[tuple[int, Stream]]
 
-    def __new__(cls, machine: Machine, stream: Stream) -> VirtualStream:
-        identity = {"stream_id": stream.id, "device_index": stream.device_index, "device_type": CUDA_DEVICE_TYPE}
-        handle = super().__new__(cls, **identity)
-        handle._machine, handle._stream, handle._outer = machine, stream, []
-        return handle
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _CudaStream
+    @property
+    def device(self) -> torch.device:
+        return GPUS[self._stream.device_index]
 
     @property
     def priority(self) -> int:
@@ -64,22 +69,15 @@ class VirtualStream(_AnyStream):
 
     native_handle = cuda_stream
 
-    @property
-    def _as_parameter_(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self._stream.id)
-
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, HIGHEST_PRIORITY
-
-    def wait_event(self, event: Any) -> None:
-        event.wait(self)
 
     def wait_stream(self, stream: Any) -> None:
         self._machine.wait_stream(self._stream, stream_behind(self._machine, stream))
 
     def record_event(self, event: Any = None) -> Any:
-        event = VirtualEvent(self._machine) if event is None else event
+        event = _event_handle(self._machine) if event is None else event
         event.record(self)
         return event
 
@@ -109,11 +107,14 @@ class VirtualStream(_AnyStream):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __hash__(self) -> int:
-        return hash((self.cuda_stream, self.device))
+    __hash__ = _CudaStream.__hash__
 
-    def __repr__(self) -> str:
-        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+def stream_handle(machine: Machine, stream: Stream, kind: type = VirtualStream) -> VirtualStream:
+    identity = {"stream_id": stream.id, "device_index": stream.device_index, "device_type": CUDA_DEVICE_TYPE}
+    handle = new_as(_AnyStream, _virtual_class(kind, VirtualStream), **identity)
+    handle._machine, handle._stream, handle._outer = machine, stream, []
+    return handle
 
 
 def make_current(machine: Machine, stream: Stream) -> None:
@@ -121,18 +122,15 @@ def make_current(machine: Machine, stream: Stream) -> None:
     machine.set_stream(stream)
 
 
-class VirtualEvent(_AnyEvent):
+class VirtualEvent(_CudaEvent, _AnyEvent):
     """A handle on an event. To C++ it is a CPU event that is never used."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> VirtualEvent:
-        return super().__new__(cls, device="cpu")
+    _machine: Machine
+    _event: Event
+    _is_timed: bool
 
-    def __init__(self, machine: Machine, enable_timing: bool = False) -> None:
-        self._machine, self._event, self._is_timed = machine, machine.new_event(), enable_timing
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _CudaEvent
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     @property
     def device(self) -> torch.device | None:
@@ -178,29 +176,33 @@ class VirtualEvent(_AnyEvent):
         problem = "an event of the virtual GPU cannot be shared with another process."
         raise UnsupportedFakeTensorException(explain(problem, repr(self), "Keep the work in one process."))
 
-    def __repr__(self) -> str:
-        return f"<torch.cuda.Event {f'{self.cuda_event:#x}' if self.cuda_event else 'uninitialized'}>"
+
+def _event_handle(machine: Machine, is_timed: bool = False, kind: type = VirtualEvent) -> VirtualEvent:
+    handle = new_as(_AnyEvent, _virtual_class(kind, VirtualEvent), device="cpu")
+    handle._machine, handle._event, handle._is_timed = machine, machine.new_event(), is_timed
+    return handle
 
 
-def _new_stream(device: Any = None, priority: int = 0, **identity: int) -> VirtualStream:
+def _new_stream(
+    kind: type, device: Any = None, priority: int = 0, stream_ptr: int | None = None, **identity: int
+) -> Any:
     machine = current_machine()
     if "stream_id" in identity:
-        return VirtualStream(machine, machine.stream_with_id(identity["stream_id"], identity["device_index"]))
-    return VirtualStream(machine, machine.new_stream(gpu_index(device), priority))
-
-
-def _new_external_stream(stream_ptr: int, device: Any = None) -> VirtualStream:
-    return _new_stream(stream_id=stream_ptr, device_index=gpu_index(device))
+        stream = machine.stream_with_id(identity["stream_id"], gpu_index(identity["device_index"]))
+    elif stream_ptr is not None:
+        stream = machine.stream_with_id(stream_ptr, gpu_index(device))
+    else:
+        stream = machine.new_stream(gpu_index(device), priority)
+    return stream_handle(machine, stream, kind)
 
 
 def _new_event(
-    enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    kind: type, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
 ) -> VirtualEvent:
-    return VirtualEvent(current_machine(), enable_timing)
+    return _event_handle(current_machine(), enable_timing, kind)
 
 
 stand_ins.constructs(_CudaStream, _new_stream)
-stand_ins.constructs(_ExternalStream, _new_external_stream)
 stand_ins.constructs(_CudaEvent, _new_event)
 
 
@@ -211,12 +213,15 @@ def _means_gpu(device: Any) -> bool:
 def _new_any_stream(*args: Any, **kwargs: Any) -> Any:
     if len(args) > 1 or "stream_id" in kwargs:
         identity = dict(zip(("stream_id", "device_index", "device_type"), args, strict=False), **kwargs)
-        return _new_stream(**identity) if identity["device_type"] == CUDA_DEVICE_TYPE else _AnyStream(*args, **kwargs)
-    return (_new_stream if _means_gpu(args[0] if args else kwargs.get("device")) else _AnyStream)(*args, **kwargs)
+        if identity["device_type"] == CUDA_DEVICE_TYPE:
+            return _new_stream(VirtualStream, **identity)
+    elif _means_gpu(args[0] if args else kwargs.get("device")):
+        return _new_stream(VirtualStream, *args, **kwargs)
+    return _AnyStream(*args, **kwargs)
 
 
 def _new_any_event(device: Any = None, **options: bool) -> Any:
-    return _new_event(**options) if _means_gpu(device) else _AnyEvent(device, **options)
+    return _new_event(VirtualEvent, **options) if _means_gpu(device) else _AnyEvent(device, **options)
 
 
 stand_ins.replace_class("Stream", _new_any_stream)
