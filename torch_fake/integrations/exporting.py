@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import Any
 
-from torch_fake._torch.upstream import UpstreamConverter
+from torch import Tensor
+
+from torch_fake._torch.cuda import READ_BY_TRACERS
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
@@ -13,13 +16,17 @@ from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import current_assumptions
 
 
-@replaces(UpstreamConverter, "from_real_tensor")
-def _convert(original: Any, converter: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(t, FakeTensor) and t.is_cuda and t.requires_grad:
+def _unless_traced(tensor: FakeTensor) -> Any:
+    is_read_by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+    if is_read_by_torch and tensor.is_cuda and tensor.requires_grad:
         problem = "torch.export and torch's other tracers cannot take a tensor of the virtual GPU that needs gradients."
         remedy = "Use torch_fake.trace, or end the run before this line with --steps."
-        raise UnsupportedFakeTensorException(explain(problem, describe(t), remedy))
-    return original(converter, fake_mode, t, *args, **kwargs)
+        raise UnsupportedFakeTensorException(explain(problem, describe(tensor), remedy))
+    return getattr(Tensor, READ_BY_TRACERS).__get__(tensor)
+
+
+# The fake itself refuses, so that this also holds after its mode has exited.
+setattr(FakeTensor, READ_BY_TRACERS, property(_unless_traced))
 
 
 @when_imported("torch.onnx")
