@@ -9,7 +9,7 @@ from cuda_recording import logged
 from torch import nn
 from torch.cuda import current_device, device_count, is_available
 
-from torch_fake import FakeTensor, FakeTensorMode, UnsupportedFakeTensorException
+from torch_fake import FakeTensor, FakeTensorMode
 
 GPU0, GPU1 = torch.device("cuda", 0), torch.device("cuda", 1)
 
@@ -74,8 +74,7 @@ def test_build_looks_like_cuda(mode):
         assert torch.backends.cudnn.benchmark and torch.backends.cudnn.is_acceptable(torch.ones(1, device="cuda"))
     with torch.cuda.nvtx.range("step"):
         assert torch.cuda.nvtx.range_push("inner") == torch.cuda.nvtx.range_pop() == 1
-    with pytest.raises(UnsupportedFakeTensorException, match="driver"):
-        torch.cuda.current_blas_handle()
+    assert torch.cuda.cudart().cudaProfilerStart() == torch.cuda.cudart().cudaProfilerStop() == 0
 
 
 def test_current_device_belongs_to_a_thread(mode):

@@ -255,3 +255,53 @@ def test_symbolic_sizes_count_as_in_their_example_and_add_no_guard(mode):
     assert memory_allocated() == 512_000
     rows.sum(0)
     assert len(mode.guards()) == before
+
+
+def test_a_graph_keeps_the_memory_of_its_temporaries():
+    with FakeTensorMode(gpu="t4"):
+        first, second = cuda.CUDAGraph(), cuda.CUDAGraph()
+        with cuda.graph(first):
+            gpu_bytes(10 * GIB)
+        with cuda.graph(second, pool=first.pool()):
+            gpu_bytes(10 * GIB)
+        assert (memory_allocated(), cuda.memory_reserved()) == (0, 10 * GIB)
+        assert [segment["segment_pool_id"] for segment in cuda.memory_snapshot()] == [first.pool()]
+        del first
+        with pytest.raises(torch.OutOfMemoryError):
+            gpu_bytes(10 * GIB)
+        second.reset()
+        assert gpu_bytes(10 * GIB).is_cuda
+
+
+def test_the_cache_is_not_released_during_capture():
+    with FakeTensorMode(gpu="t4"), cuda.graph(cuda.CUDAGraph()):
+        gpu_bytes(6 * GIB)
+        with pytest.raises(torch.OutOfMemoryError):
+            gpu_bytes(10 * GIB)
+
+
+def test_graphs_that_are_gone_leave_no_pools(mode):
+    for _ in range(5):
+        with cuda.graph(cuda.CUDAGraph()):
+            gpu_bytes(512)
+    cuda.empty_cache()
+    assert cuda.memory_reserved() == 0 and not mode.memory.allocator(0)._memory.pools
+
+
+def test_options_apply_to_a_gpu_that_is_already_in_use():
+    with FakeTensorMode(gpu="t4") as mode:
+        gpu_bytes(512)
+        mode.memory.raise_when_full, mode.memory.context_bytes = False, GIB
+        free, total = mem_get_info()
+        assert total - free == GIB + 2 * MIB and gpu_bytes(20 * GIB).is_cuda
+
+
+def test_the_last_setting_wins_on_a_gpu_that_is_used_later(mode):
+    for value in True, False, True:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{value}")
+    assert mode.memory.allocator(1).config.expandable_segments
+
+
+def test_unlimited_memory_outgrows_64_bit_addresses(mode):
+    held = [gpu_bytes(2**59) for _ in range(40)] + [gpu_bytes(512) for _ in range(3)]
+    assert memory_allocated() == sum(tensor.nbytes for tensor in held)

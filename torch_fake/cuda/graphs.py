@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from torch_fake.cuda import stand_ins
+from torch_fake.cuda.allocator import GraphPool
 from torch_fake.cuda.listeners import Listener, Stream
 from torch_fake.cuda.machine import current_machine
+from torch_fake.cuda.streams import stream_handle
 from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents, Origin
@@ -22,11 +24,12 @@ from torch_fake.engine.operators import Operator
 Original = Callable[..., Any]
 _CudaGraph = torch.cuda.CUDAGraph
 _REPLAYED = Origin("a CUDA graph")
-_pools = itertools.count(1)
+_pool_numbers = itertools.count(1)
+_pools: weakref.WeakValueDictionary[tuple[int, int], GraphPool] = weakref.WeakValueDictionary()
 
 
-def _new_pool() -> tuple[int, int]:
-    return 0, next(_pools)
+def _new_pool_id() -> tuple[int, int]:
+    return 0, next(_pool_numbers)
 
 
 def _not_while_capturing(cause: str) -> Exception:
@@ -63,7 +66,7 @@ class VirtualGraph:
     def __init__(self, keep_graph: bool = False, **options: Any) -> None:
         self._machine = current_machine()
         self._capture: _Capture | None = None
-        self._pool = _new_pool()
+        self._pool: GraphPool | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -75,7 +78,11 @@ class VirtualGraph:
             raise RuntimeError("This CUDAGraph already owns a captured graph, or another capture is under way.")
         if not machine.current_stream(machine.engine.thread.gpu).id:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        self._pool = pool or self._pool
+        pool = pool or _new_pool_id()
+        mode: Any = machine.engine
+        self._pool = _pools.setdefault(pool, GraphPool(pool))
+        self._allocator = mode.memory.allocator(mode.thread.gpu)
+        self._allocator.capture_into(self._pool)
         machine.capturing = self._capture = _Capture()
         machine.add_listener(self._capture)
 
@@ -83,6 +90,7 @@ class VirtualGraph:
         if self._capture is None or self._machine.capturing is not self._capture:
             raise RuntimeError("Called CUDAGraph::capture_end without a capture under way.")
         self._machine.capturing = None
+        self._allocator.capture_into(None)
         self._machine.remove_listener(self._capture)
 
     def replay(self) -> None:
@@ -92,10 +100,12 @@ class VirtualGraph:
             contents.forget(_REPLAYED)
 
     def reset(self) -> None:
-        self._capture = None
+        self._capture = self._pool = None
 
-    def pool(self) -> Any:
-        return self._pool
+    def pool(self) -> tuple[int, int]:
+        if self._pool is None:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
+        return self._pool.id
 
     def instantiate(self) -> None:
         """There is nothing to prepare."""
@@ -112,7 +122,7 @@ def _new_graph(kind: type, *args: Any, **options: Any) -> VirtualGraph:
 
 
 stand_ins.constructs(_CudaGraph, _new_graph)
-patches.replaces(torch.cuda.graphs, "_graph_pool_handle")(lambda original: _new_pool())
+patches.replaces(torch.cuda.graphs, "_graph_pool_handle")(lambda original: _new_pool_id())
 
 
 @patches.replaces(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing")
@@ -125,12 +135,21 @@ def _is_capturing(original: Original) -> bool:
 def _prepare(
     original: Original, block: Any, cuda_graph: Any, pool: Any = None, stream: Any = None, *args: Any, **options: Any
 ) -> None:
-    block.cuda_graph, block.pool, block.capture_stream = cuda_graph, pool, stream or torch.cuda.Stream()
+    block.cuda_graph, block.pool, block.capture_stream = cuda_graph, pool, stream or _usual_capture_stream()
+
+
+def _usual_capture_stream() -> Any:
+    """Graphs share a pool's memory only if they are captured on one stream."""
+    machine = current_machine()
+    machine.capture_stream = machine.capture_stream or machine.new_stream(machine.engine.thread.gpu)
+    return stream_handle(machine, machine.capture_stream)
 
 
 @patches.replaces(torch.cuda.graph, "__enter__")
 def _begin(original: Original, block: Any) -> None:
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.accelerator.empty_host_cache()
     block.capture_stream.__enter__()
     try:
         block.cuda_graph.capture_begin(block.pool)

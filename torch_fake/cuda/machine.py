@@ -51,6 +51,7 @@ class Machine:
         self.listeners: tuple[Listener, ...] = ()
         self.attention_order: list[int] | None = None  # if the program has set one
         self.capturing: Listener | None = None  # the CUDA graph that is being captured
+        self.capture_stream: Stream | None = None  # where graphs are captured unless the program names a stream
         engine.generators = MachineGenerators()
         self._streams = {(0, stream.device_index): stream for stream in self.default_streams}
         self._handed_out: Counter[tuple[int, int]] = Counter()
@@ -101,7 +102,8 @@ class Machine:
         return self.stream_with_id(place << 5 | (level + 1) << 1 | 1, device_index, -level)
 
     def stream_with_id(self, id: int, device_index: int, priority: int = 0) -> Stream:
-        return self._streams.setdefault((id, device_index), Stream(id, device_index, priority))
+        key = id, device_index
+        return self._streams.get(key) or self._streams.setdefault(key, Stream(id, device_index, priority))
 
     def new_event(self) -> Event:
         return Event(next(self._event_ids))

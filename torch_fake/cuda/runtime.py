@@ -51,13 +51,13 @@ def _is_initialized(original: Original) -> bool:
 attributes.computed(torch.cuda, "_initialized", lambda: device_count() > 0)
 
 
-def _refuse(subject: str, *args: Any, **kwargs: Any) -> None:
+def refuse_driver_call(subject: str, *args: Any, **kwargs: Any) -> None:
     problem = "this call goes straight to the CUDA driver, which the virtual GPU does not have."
     raise UnsupportedFakeTensorException(explain(problem, subject, "Leave it out of a run on fake tensors."))
 
 
 for _name in ("init", "getCurrentBlasHandle", "getCurrentSolverHandle", "jiterator_compile_and_launch_kernel"):
-    answers(_C, f"_cuda_{_name}")(functools.partial(_refuse, f"torch._C._cuda_{_name}"))
+    answers(_C, f"_cuda_{_name}")(functools.partial(refuse_driver_call, f"torch._C._cuda_{_name}"))
 
 
 def _sensor_reading(original: Original, device: Any = None) -> UnknownNumber:
@@ -72,7 +72,7 @@ patches.replaces(torch.cuda, *_SENSORS)(_sensor_reading)
 def _lazy_init(original: Original) -> None:
     """If this returned to C++, that would take real CUDA to be initialised for the rest of the process."""
     if "_lazy_init" not in sys._getframe(2).f_code.co_names:
-        _refuse("torch's C++ code began to initialise CUDA")
+        refuse_driver_call("torch's C++ code began to initialise CUDA")
     if not device_count():
         raise RuntimeError("No CUDA GPUs are available")
 

@@ -20,7 +20,7 @@ from .config import MAX_SMALL_BLOCK, MIN_BLOCK, AllocatorConfig
 from .deferred import DeferredFrees
 from .device_memory import DeviceMemory, Overflow
 from .history import FramesOf, History, describe_segments, describe_settings, signed_split_size
-from .pools import Block, Pool
+from .pools import Block, GraphPool, Pool
 from .ranges import Range
 
 _T = TypeVar("_T")
@@ -159,6 +159,14 @@ class CachingAllocator:
         if not self._is_reentered():
             self._settled(self._memory.release_cache)
 
+    def capture_into(self, graph: GraphPool | None) -> None:
+        """Serve every stream but the default one from a graph's private pools, until this is called with None."""
+
+        def switch() -> None:
+            self._small_pools, self._large_pools, self._memory.capturing = {}, {}, graph
+
+        self._settled(switch)
+
     @property
     def config(self) -> AllocatorConfig:
         return self._memory.config
@@ -193,13 +201,8 @@ class CachingAllocator:
         """None unless a request was granted that did not fit. The resets leave it."""
         return self._settled(lambda: self._memory.overflow)
 
-    @property
-    def capacity(self) -> int | None:
-        return self._memory.capacity
-
-    @property
-    def overhead(self) -> int:
-        return self._memory.overhead
+    def set_overhead(self, nbytes: int) -> None:
+        self._memory.overhead = nbytes
 
     def mem_get_info(self, total_if_unlimited: int) -> tuple[int, int]:
         """The free and the total bytes, as `torch.cuda.mem_get_info` gives them."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from .config import MAX_SMALL_BLOCK, NO_LIMIT, AllocatorConfig
 from .history import History
-from .pools import AddressSpace, Block, ExpandablePool, Pool
+from .pools import AddressSpace, Block, ExpandablePool, GraphPool, Pool
 from .ranges import Range
 from .stats import DeviceStats, Stat
 
@@ -50,7 +51,8 @@ class DeviceMemory:
         self.stats = DeviceStats()
         self.history: History | None = None
         self.overflow: Overflow | None = None
-        self.pools: dict[tuple[int, bool, bool], Pool] = {}
+        self.pools: dict[tuple[int, bool, bool, weakref.ref[GraphPool] | None], Pool] = {}
+        self.capturing: GraphPool | None = None
         self._addresses = AddressSpace()
         self._finish_deferred = finish_deferred
 
@@ -65,11 +67,16 @@ class DeviceMemory:
 
     def pool_for(self, stream: int, size: int) -> Pool:
         is_small, expandable = size <= MAX_SMALL_BLOCK, self.config.expandable_segments
-        key = stream, is_small, expandable
+        graph = self.capturing if stream else None  # the default stream is never captured
+        owner = graph and weakref.ref(graph)
+        key = stream, is_small, expandable, owner
         if key not in self.pools:
             common = stream, is_small, self.stats.small if is_small else self.stats.large, self._addresses
             page, device_size = self.config.large_segment_size, self.capacity or _UNLIMITED_DEVICE
-            self.pools[key] = ExpandablePool(*common, page, device_size) if expandable else Pool(*common)
+            pool = ExpandablePool(*common, page, device_size) if expandable else Pool(*common)
+            if graph is not None:
+                pool.graph, pool.graph_id = owner, graph.id
+            self.pools[key] = pool
         return self.pools[key]
 
     def grow(self, pool: Pool, block: Block, size: int, may_refuse: bool) -> str | None:
@@ -94,8 +101,11 @@ class DeviceMemory:
     def release_cache(self) -> None:
         self.stats.counters["num_sync_all_streams"] += 1
         self._finish_deferred()
-        for pool in self.pools.values():
-            self._release(pool, pool.releasable())
+        for key, pool in list(self.pools.items()):
+            if not pool.is_kept_by_graph:
+                self._release(pool, pool.releasable())
+                if pool.graph is not None and not pool.segments:
+                    del self.pools[key]
 
     def recount(self, allocated: Collection[Block], deferred: Collection[Block]) -> None:
         """Set the current statistics from the pools and the active blocks."""
@@ -132,8 +142,9 @@ class DeviceMemory:
             return 0
         if self._release_oversize(pool, size) and not self._shortage(pool, size):
             return 0
-        self.release_cache()
-        self.stats.counters["num_alloc_retries"] += 1
+        if self.capturing is None:  # releasing needs a wait for the device
+            self.release_cache()
+            self.stats.counters["num_alloc_retries"] += 1
         return self._shortage(pool, size)
 
     def _allowed(self) -> int | None:
@@ -183,7 +194,7 @@ class DeviceMemory:
         allowed = self._allowed()
         if allowed is None or not self.config.garbage_collection_threshold:
             return
-        large_pools = [pool for pool in self.pools.values() if not pool.is_small]
+        large_pools = [pool for pool in self.pools.values() if not pool.is_small and pool.graph is None]
         while self.reserved > self.config.garbage_collection_threshold * allowed:
             idle_since = [since for pool in large_pools for since in pool.idle.values()]
             if not idle_since:

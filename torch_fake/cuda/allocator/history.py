@@ -15,8 +15,6 @@ from .ranges import uncovered
 Frame = dict[str, Any]  # "filename", "line" and "name"
 FramesOf = Callable[[Any], list[Frame]]  # from the context given to malloc to its stack, innermost frame first
 
-_DEFAULT_POOL_ID = (0, 0)
-
 
 class History:
     """The last `max_entries` events."""
@@ -42,7 +40,7 @@ class History:
                 "time_us": time_us,
                 "compile_context": "N/A",
                 "user_metadata": "",
-                "pool_id": _DEFAULT_POOL_ID,
+                "pool_id": Pool.graph_id,
                 "frames": _frames(context, frames_of),
             }
             for action, address, size, stream, context, time_us in list(self._events)
@@ -101,7 +99,7 @@ def _segment(device: int, pool: Pool, start: int, size: int) -> dict[str, Any]:
         "requested_size": 0,
         "stream": pool.stream,
         "segment_type": "small" if pool.is_small else "large",
-        "segment_pool_id": _DEFAULT_POOL_ID,
+        "segment_pool_id": pool.graph_id,
         "is_expandable": pool.expandable,
         "frames": [],
         "blocks": [],

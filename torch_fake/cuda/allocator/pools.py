@@ -28,6 +28,13 @@ class Block(weakref.ref[Any]):
     stream_uses: tuple[int, ...]
 
 
+class GraphPool:
+    """The owner of a CUDA graph's private pools. While it lives, nothing else gets their memory."""
+
+    def __init__(self, id: tuple[int, int]) -> None:
+        self.id = id
+
+
 class AddressSpace:
     """Hands out rising addresses, so that torch's tie between equal sizes (the older segment wins) is by address."""
 
@@ -45,6 +52,8 @@ class Pool:
 
     expandable = False
     grow_action, shrink_action = "segment_alloc", "segment_free"
+    graph_id = (0, 0)
+    graph: weakref.ref[GraphPool] | None = None
 
     def __init__(self, stream: int, is_small: bool, stats: PoolStats, addresses: AddressSpace) -> None:
         self.stream = stream
@@ -55,6 +64,10 @@ class Pool:
         self.free = FreeRanges()
         self.idle: dict[int, int] = {}  # segments with no active block, and the allocation count when they became so
         self.min_remainder = MIN_BLOCK if is_small else MAX_SMALL_BLOCK + 1
+
+    @property
+    def is_kept_by_graph(self) -> bool:
+        return self.graph is not None and self.graph() is not None
 
     def take(self, block: Block, size: int, config: AllocatorConfig) -> bool:
         """Give `block` the best cached fit for `size`, if there is one."""

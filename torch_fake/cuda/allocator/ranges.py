@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 Range = tuple[int, int]  # start, size
 
-_ADDRESS_BITS = 64
+_ADDRESS_BITS = 90  # addresses are never used twice, and on a device that is never full they pass 2**64
 _ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 _MAX_CHUNK = 512
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_fake.cuda.allocator import AllocatorConfig, CachingAllocator, memory_snapshot
 from torch_fake.cuda.attributes import answers
+from torch_fake.cuda.runtime import refuse_driver_call
 from torch_fake.cuda.streams import gpu_index
 from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
@@ -63,18 +64,18 @@ def memory_info(index: int) -> tuple[int, int]:
 
 
 class _Runtime:
-    """`torch.cuda.cudart()`, as far as `mem_get_info` needs it."""
+    """`torch.cuda.cudart()`. No profiler listens, so starting and stopping one succeed."""
 
     cudaMemGetInfo = staticmethod(memory_info)
-
-    def __init__(self, original: Callable[[], Any]) -> None:
-        self._original = original
+    cudaProfilerStart = cudaProfilerStop = staticmethod(lambda: 0)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original(), name)
+        if not name.startswith("cuda"):
+            raise AttributeError(name)
+        return functools.partial(refuse_driver_call, f"torch.cuda.cudart().{name}")
 
 
-patches.replaces(torch.cuda, "cudart")(lambda original: _Runtime(original))
+patches.replaces(torch.cuda, "cudart")(lambda original: _Runtime())
 
 
 @answers(_C, "_cuda_setMemoryFraction")
@@ -105,9 +106,10 @@ def backend() -> str:
 
 @answers(_C, "_cuda_cudaCachingAllocator_raw_alloc")
 def raw_alloc(nbytes: int, stream: int) -> int:
-    block = _allocator().malloc(nbytes, stream)
+    allocator = _allocator()
+    block = allocator.malloc(nbytes, stream)
     address = block.address and block.address + (gpu_index() << 48)  # each device's addresses start at the same one
-    _memory().raw_blocks[address] = block
+    _memory().raw_blocks[address] = allocator, block
     return address
 
 
@@ -115,7 +117,8 @@ def raw_alloc(nbytes: int, stream: int) -> int:
 def raw_delete(address: int) -> None:
     if address not in _memory().raw_blocks:
         raise RuntimeError(f"invalid device pointer: {address:#x}")
-    _allocator(address >> 48).free(_memory().raw_blocks.pop(address))
+    allocator, block = _memory().raw_blocks.pop(address)
+    allocator.free(block)
 
 
 @answers(_C, "_cuda_cudaCachingAllocator_is_enabled")
@@ -133,6 +136,12 @@ def enable_caching(enabled: bool) -> None:
 def change_allocator(*args: Any) -> None:
     _refuse("the virtual GPU has only PyTorch's own allocator.")
 
+
+def _new_pool(*args: Any, **kwargs: Any) -> None:
+    _refuse("the virtual GPU has no torch.cuda.MemPool.")
+
+
+patches.replaces(torch.cuda.MemPool, "__init__")(_new_pool)
 
 answers(_C, "_cuda_hostMemoryStats")(lambda: _memory().pinned.statistics())
 answers(_C, "_cuda_resetPeakHostMemoryStats")(lambda: _memory().pinned.reset_peaks())

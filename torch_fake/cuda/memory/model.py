@@ -39,31 +39,46 @@ def assumed_context_bytes(preset: GpuPreset) -> int:
 
 
 class Memory(Listener):
-    """`contents.allocation` of each storage on a GPU is its `Block`, or None while it has no bytes.
-
-    Set `raise_when_full` and `context_bytes` before the first tensor is on a GPU.
-    """
+    """`contents.allocation` of each storage on a GPU is its `Block`, or None while it has no bytes."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.raise_when_full = True
-        self.context_bytes = assumed_context_bytes(machine.preset)
         self.capacity = None if machine.has_unlimited_memory else machine.preset.total_memory
         self.allocators: dict[int, CachingAllocator] = {}
         self.workspaces = Workspaces(machine.preset)
         self.pinned = PinnedMemory()
-        self.raw_blocks: dict[int, Block] = {}
+        self.raw_blocks: dict[int, tuple[CachingAllocator, Block]] = {}
         self.unsized = 0  # storages that are left out, because their sizes depend on data and have no limit
         self._settings: dict[object, Callable[[CachingAllocator], None]] = {}
         self._positions: weakref.WeakKeyDictionary[Event, int] = weakref.WeakKeyDictionary()
+        self.raise_when_full = True
+        self.context_bytes = assumed_context_bytes(machine.preset)
         machine.add_listener(self)
+
+    @property
+    def raise_when_full(self) -> bool:
+        """If False, a request that does not fit is granted and noted."""
+        return self._raise_when_full
+
+    @raise_when_full.setter
+    def raise_when_full(self, raises: bool) -> None:
+        self._raise_when_full = raises
+        self.apply_to_all("raise_when_full", lambda allocator: setattr(allocator, "raise_when_full", raises))
+
+    @property
+    def context_bytes(self) -> int:
+        """The memory of each GPU that lies outside the allocator."""
+        return self._context_bytes
+
+    @context_bytes.setter
+    def context_bytes(self, nbytes: int) -> None:
+        self._context_bytes = nbytes
+        self.apply_to_all("context_bytes", lambda allocator: allocator.set_overhead(nbytes))
 
     def allocator(self, index: int) -> CachingAllocator:
         """Made on first use, so that a script can set PYTORCH_CUDA_ALLOC_CONF before then, as on a real GPU."""
         if index not in self.allocators:
-            new = CachingAllocator(
-                index, self.capacity, overhead=self.context_bytes, raise_when_full=self.raise_when_full
-            )
+            new = CachingAllocator(index, self.capacity)
             for apply in list(self._settings.values()):
                 apply(new)
             self.allocators.setdefault(index, new)
@@ -73,6 +88,7 @@ class Memory(Listener):
         """Call `apply` on every allocator, also those made later, until `withdraw(key)` or a new call with the key."""
         for allocator in list(self.allocators.values()):
             apply(allocator)
+        self.withdraw(key)  # later allocators take the settings in the order of their last use
         self._settings[key] = apply
 
     def withdraw(self, key: object) -> None:
