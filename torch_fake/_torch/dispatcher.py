@@ -1,7 +1,6 @@
 """The dispatcher's thread-local switches and kernel tables."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +21,10 @@ AUTOCAST_KEY = _C._dispatch_key_parse(AUTOCAST_KEY_NAME)
 DisableTorchFunction = _C.DisableTorchFunction
 
 
+def mode_in_fake_slot() -> Any:
+    return _C._get_dispatch_mode(FAKE_SLOT)
+
+
 def swap_fake_slot(mode: object) -> Any:
     """Put `mode`, or nothing, in this thread's slot, and return what was there."""
     previous = _C._unset_dispatch_mode(FAKE_SLOT)
@@ -30,10 +33,21 @@ def swap_fake_slot(mode: object) -> Any:
     return previous
 
 
+def mode_stack() -> list[Any]:
+    return [_C._get_dispatch_stack_at(level) for level in range(_C._len_torch_dispatch_stack())]
+
+
+def set_mode_stack(modes: Sequence[Any]) -> None:
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
 def thread_switches() -> tuple[Any, bool, bool, bool]:
     """The mode in the slot, whether literals stay on the CPU, and whether each of our keys is on."""
     return (
-        _C._get_dispatch_mode(FAKE_SLOT),
+        mode_in_fake_slot(),
         _C._only_lift_cpu_tensors(),
         _C._dispatch_tls_is_dispatch_key_included(ROUTING_KEY),
         _C._dispatch_tls_is_dispatch_key_included(AUTOCAST_KEY),
@@ -106,17 +120,6 @@ _ORDINARY_INCLUDED = _key_set("BackendSelect", "ADInplaceOrView")
 _ORDINARY_EXCLUDED = _key_set("AutocastCPU", "AutocastCUDA")
 
 
-@contextmanager
-def ordinary_autograd() -> Iterator[None]:
-    """Ops are recorded by autograd and seen by no mode, even in the middle of a dispatch or in inference mode."""
-    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
-    try:
-        with (
-            _C._InferenceMode(False),
-            _C._ForceDispatchKeyGuard(_ORDINARY_INCLUDED, _ORDINARY_EXCLUDED),
-            DisableTorchFunction(),
-        ):
-            yield
-    finally:
-        for mode in reversed(stack):
-            _C._push_on_torch_dispatch_stack(mode)
+def guards_for_ordinary_autograd() -> list[Any]:
+    """Context managers, each of which can be left twice, or without having been entered."""
+    return [_C._InferenceMode(False), _C._ForceDispatchKeyGuard(_ORDINARY_INCLUDED, _ORDINARY_EXCLUDED)]

@@ -47,10 +47,10 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.answer(func, args, kwargs or {})
 
-    def run(self, func: OpOverload, key: Any, args: Any, kwargs: Any) -> Any:
-        _C._push_on_torch_dispatch_stack(self)
+    def run(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return func._op_dk(key, *args, **kwargs)
+            _C._push_on_torch_dispatch_stack(self)  # inside, since an interrupt is delivered as a call returns
+            return kernel(*args, **kwargs)
         finally:
             _C._pop_torch_dispatch_stack(None)
 

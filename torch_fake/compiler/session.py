@@ -19,11 +19,11 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_grad_enabled
-from torch_fake._torch.dispatcher import DisableTorchFunction, ordinary_autograd
+from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.places import Locator
 from torch_fake.compiler.recorder import Recorder, Slot
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
+from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.conversion import as_intermediate
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 from typing import TYPE_CHECKING, Any
 
-from torch_fake._torch.dispatcher import set_thread_switches, thread_switches
+from torch_fake._torch.dispatcher import (
+    guards_for_ordinary_autograd,
+    mode_stack,
+    set_mode_stack,
+    set_thread_switches,
+    thread_switches,
+)
+from torch_fake.engine.blocks import Block, Undo
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
@@ -45,12 +52,37 @@ def unwind(level: int) -> None:
         del this_thread.outer[level:]
 
 
-@contextmanager
-def unset_fake_temporarily() -> Iterator[Engine | None]:
-    """Run real torch inside a mode. Gives the mode that is set aside."""
-    level, engine = this_thread.depth, this_thread.engine
-    try:
+class _RealTorch(Block, ContextDecorator):
+    def _way_back(self) -> Undo:
+        return functools.partial(unwind, this_thread.depth)
+
+    def _enter(self) -> Engine | None:
+        engine = this_thread.engine
         push(None)
-        yield engine
-    finally:
-        unwind(level)
+        return engine
+
+
+def unset_fake_temporarily() -> _RealTorch:
+    """Run real torch inside a mode. `with` gives the mode that is set aside."""
+    return _RealTorch()
+
+
+class ordinary_autograd(Block):
+    """Ops are recorded by autograd and seen by no mode, even in the middle of a dispatch or in inference mode.
+
+    Use it as `with ordinary_autograd(), DisableTorchFunction():`.
+    """
+
+    def _way_back(self) -> Undo:
+        self._guards = guards_for_ordinary_autograd()
+        return functools.partial(self._leave, mode_stack())
+
+    def _enter(self) -> None:
+        set_mode_stack(())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def _leave(self, modes: list[Any]) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        set_mode_stack(modes)

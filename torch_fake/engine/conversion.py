@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_fake._torch.dispatcher import DisableTorchFunction, ordinary_autograd, real_kernels
+from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.memory import running_backward
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.engine.activation import this_thread
+from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.creation import allocate_bytes
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
@@ -73,7 +73,7 @@ class Converter:
         if real.layout != torch.strided or real.is_nested or real.is_quantized:
             problem = "this kind of tensor cannot be faked."
             raise UnsupportedFakeTensorException(explain(problem, f"{real.layout}, {real.dtype}", "Make it dense."))
-        with ordinary_autograd():
+        with ordinary_autograd(), DisableTorchFunction():
             twin = self._twins.get(real)
             if twin is None or not _stands(twin, real, request):
                 fake = self._make(real, make_shape and make_shape())
@@ -91,7 +91,7 @@ class Converter:
             (real.shape, real.dtype, real.requires_grad, real.is_inference() or real._version),
         )
         if twin is None or twin.real_state != state:
-            with ordinary_autograd():
+            with ordinary_autograd(), DisableTorchFunction():
                 twin = self._twins[real] = _Twin(make(), state, None, ())
             if isinstance(real, torch.nn.Parameter):
                 vars(twin.fake)["_is_param"] = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from typing_extensions import Self
 
 from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
+from torch_fake.engine.blocks import Block, Undo
 from torch_fake.engine.conversion import Converter
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.tensor import FakeTensor
@@ -26,20 +28,23 @@ class _Copying(threading.local):
 _copying = _Copying()
 
 
-class FakeCopyMode:
+class FakeCopyMode(Block):
     """Inside it, `copy.deepcopy` gives fakes of `fake_mode` for real tensors and parameters, and copies no data."""
 
     def __init__(self, fake_mode: Engine) -> None:
         self.fake_mode = fake_mode
 
-    def __enter__(self) -> Self:
+    def _way_back(self) -> Undo:
+        return functools.partial(self._leave, len(_copying.engines))
+
+    def _enter(self) -> Self:
         patches.hold((FakeCopyMode, len(_copying.engines)))
         _copying.engines.append(self.fake_mode)
         return self
 
-    def __exit__(self, *error: object) -> None:
-        _copying.engines.pop()
-        patches.release((FakeCopyMode, len(_copying.engines)))
+    def _leave(self, level: int) -> None:
+        del _copying.engines[level:]
+        patches.release((FakeCopyMode, level))
 
 
 def _copy_as_fake(engine: Engine, real: Tensor, memo: dict[Any, Any]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,11 @@ from torch import Tensor, get_default_dtype, is_inference_mode_enabled
 from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import Self
 
-from torch_fake._torch.dispatcher import FAKE_SLOT, swap_fake_slot
+from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot
 from torch_fake.engine import activation, devices, imports, patches
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.assumptions import Assumptions
+from torch_fake.engine.blocks import Block, Undo
 from torch_fake.engine.cache import DispatchCache, Key
 from torch_fake.engine.conversion import Converter
 from torch_fake.engine.errors import add_context
@@ -35,7 +37,7 @@ class _PerThread(threading.local):
     gpu = 0
 
 
-class Engine(TorchDispatchMode):
+class Engine(Block, TorchDispatchMode):
     """The part of `FakeTensorMode` that runs operators."""
 
     def __init__(self, *, allow_fallback_kernels: bool, allow_non_fake_inputs: bool, shape_env: Any, gpu_count: int):
@@ -59,7 +61,7 @@ class Engine(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op = OPERATORS.get(id(func)) or operator_for(func)
-        key = [op, get_default_dtype(), is_inference_mode_enabled()]
+        key = [op, op.is_view or get_default_dtype(), is_inference_mode_enabled()]
         extend_key(key, args, op, self)
         if kwargs:
             key += kwargs
@@ -120,29 +122,23 @@ class Engine(TorchDispatchMode):
         return _Intercepting(self)
 
     def __enter__(self) -> Self:
-        level = activation.this_thread.depth
-        try:
-            patches.hold(level)
-            if activation.this_thread.engine is not self:
-                imports.adapt_loaded_modules()
-                self.generators.follow_real_seed()
-            if not self._entries:
-                self.converter.lend_gradients()
-            self._entries.add((threading.get_ident(), level))
-            activation.push(self)
-            self._on_entry()
-        except BaseException:
-            self._leave(level)
-            raise
-        return self
+        return super().__enter__()
 
-    def __exit__(self, *error: object) -> None:
-        level = activation.this_thread.depth - 1  # no call here, where an interrupt would skip the rest
-        try:
-            self._leave(level)
-        except BaseException:  # an interrupt must not leave the thread half inside
-            self._leave(level)
-            raise
+    def _way_back(self) -> Undo:
+        return functools.partial(self._leave, activation.this_thread.depth)
+
+    def _enter(self) -> Self:
+        level = activation.this_thread.depth
+        patches.hold(level)
+        if activation.this_thread.engine is not self:
+            imports.adapt_loaded_modules()
+            self.generators.follow_real_seed()
+        if not self._entries:
+            self.converter.lend_gradients()
+        self._entries.add((threading.get_ident(), level))
+        activation.push(self)
+        self._on_entry()
+        return self
 
     def _on_entry(self) -> None:
         """For upper layers. If it fails or is interrupted, the mode is left again."""
@@ -171,14 +167,14 @@ def _dispatches_itself(tensor: Tensor) -> bool:
     return not isinstance(tensor, FakeTensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-class _Intercepting:
-    __slots__ = ("_engine", "_outer")
+class _Intercepting(Block):
+    """If the slot is still taken when a dispatch ends, torch aborts the process."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def __enter__(self) -> None:
-        self._outer = swap_fake_slot(self._engine)
+    def _way_back(self) -> Undo:
+        return functools.partial(swap_fake_slot, mode_in_fake_slot())
 
-    def __exit__(self, *error: object) -> None:
-        swap_fake_slot(self._outer)
+    def _enter(self) -> None:
+        swap_fake_slot(self._engine)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, run_cpu_kernel
+from torch_fake._torch.structured import Interceptor
 from torch_fake._torch.tensors import raw_storage, set_bits, set_geometry
 from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
@@ -22,7 +23,7 @@ from torch_fake.engine.errors import (
     describe_call,
     explain,
 )
-from torch_fake.engine.operators import Operator
+from torch_fake.engine.operators import Operator, operator_for
 
 if TYPE_CHECKING:
     from torch_fake.engine.inference import Call
@@ -98,28 +99,18 @@ def _require_safe(call: Call, stand_ins: list[Tensor]) -> None:
         _refuse(call, f"its inputs take {nbytes:,} bytes, over the {MAX_FALLBACK_BYTES:,} allowed for a real kernel")
 
 
-class _Meter(TorchDispatchMode):
+def _metered(call: Call, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Sizes up each op that the real kernel calls before it allocates: small inputs can have huge outputs."""
-
-    def __init__(self, call: Call) -> None:
-        super().__init__()
-        self.call = call
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kwargs, nbytes = kwargs or {}, 0
-        with contextlib.suppress(Exception):  # it has no meta kernel either
-            twins, options = map_tensors(lambda tensor: torch.empty_like(tensor, device=META), (args, kwargs))
-            if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
-                options["device"] = META
-            if not func.is_view:
-                nbytes = max(raw_storage(tensor).nbytes() for tensor in tensors_in([func(*twins, **options)]))
-        if nbytes > MAX_FALLBACK_BYTES:
-            _refuse(self.call, f"its real kernel asks for {nbytes:,} bytes, over the {MAX_FALLBACK_BYTES:,} allowed")
-        return func(*args, **kwargs)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    nbytes = 0
+    with contextlib.suppress(Exception):  # it has no meta kernel either
+        twins, options = map_tensors(lambda tensor: torch.empty_like(tensor, device=META), (args, kwargs))
+        if operator_for(func).takes_device:
+            options["device"] = META
+        if not func.is_view:
+            nbytes = max(raw_storage(tensor).nbytes() for tensor in tensors_in([func(*twins, **options)]))
+    if nbytes > MAX_FALLBACK_BYTES:
+        _refuse(call, f"its real kernel asks for {nbytes:,} bytes, over the {MAX_FALLBACK_BYTES:,} allowed")
+    return func(*args, **kwargs)
 
 
 def _run_real(call: Call, fill: Fill, args: Args, kwargs: Kwargs) -> tuple[Any, list[Tensor]]:
@@ -134,8 +125,8 @@ def _run_real(call: Call, fill: Fill, args: Args, kwargs: Kwargs) -> tuple[Any, 
         kwargs["device"] = CPU
     if kwargs.get("generator") is not None:
         kwargs["generator"] = torch.Generator()
-    with _Meter(call):
-        return run_cpu_kernel(call.func, args, kwargs), tensors_in(args, kwargs)
+    result = Interceptor(functools.partial(_metered, call)).run(run_cpu_kernel, call.func, args, kwargs)
+    return result, tensors_in(args, kwargs)
 
 
 def _summary(result: Any) -> Any:

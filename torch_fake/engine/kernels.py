@@ -80,7 +80,7 @@ def _run_eager_code(call: Call, args: Args, kwargs: Kwargs) -> Any:
     if key is None or not call.is_concrete:
         return NotImplemented
     try:
-        return Interceptor(functools.partial(_answer_inner, call)).run(call.func, key, args, kwargs)
+        return Interceptor(functools.partial(_answer_inner, call)).run(call.func._op_dk, key, *args, **kwargs)
     except RuntimeError as error:
         if _NAMES_META.search(str(error)):  # it objects to the stand-ins
             return NotImplemented

@@ -8,9 +8,9 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from torch_fake.engine.activation import this_thread
+from torch_fake.engine.blocks import Undo as Undo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Undo = Callable[[], object]
 
 _ABSENT = object()
 # Each installer puts its undo on the list before it changes anything, so an interrupt strands nothing.

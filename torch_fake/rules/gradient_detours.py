@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.backends import without_routes
-from torch_fake._torch.dispatcher import DisableTorchFunction, ordinary_autograd, real_kernels
+from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
+from torch_fake.engine.activation import ordinary_autograd
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import depends_on, handler
 from torch_fake.engine.routing import route
@@ -92,7 +93,7 @@ def mask_gradient(call: Call, gradient: Tensor, mask: Tensor, value: Any) -> Any
 
 @functools.cache
 def _fmax_splits_ties() -> bool:
-    with ordinary_autograd(), torch.enable_grad():
+    with ordinary_autograd(), DisableTorchFunction(), torch.enable_grad():
         one = torch.ones((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(torch.fmax(one, one.detach()), one)[0] < 1)
 
