@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from oracle import agrees, rejects
 from torch import distributions, nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -147,6 +149,35 @@ def test_lstm_biases_get_gradients_of_their_own():
     agrees(program)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@given(st.lists(st.sampled_from([1, 3, 16, 33, 64, 256]), min_size=2, max_size=2), st.integers(1, 40), st.booleans())
+def test_the_cpus_lstm_keeps_a_workspace_of_eagers_size(widths, steps, trains):
+    features, width = widths
+
+    @torch.set_grad_enabled(trains)
+    def program():
+        weights = [torch.zeros(4 * width, *rest) for rest in ((features,), (width,), (), ())]
+        states, options = [torch.zeros(5, width)] * 2, (False, [], 2, width, 1, True, False, False, True)
+        return torch.ops.aten.mkldnn_rnn_layer(torch.zeros(steps, 5, features), *weights, *states, *options)
+
+    agrees(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_bias_of_another_dtype_goes_where_the_backend_takes_it(dtype, batch, transposed, dims):
+    def program():
+        x, weight = torch.ones(batch, 2, *[5] * dims, dtype=dtype), torch.ones(2, 2, *[3] * dims, dtype=dtype)
+        try:
+            return torch.convolution(x, weight, torch.ones(2, dtype=torch.float64), [1], [0], [1], transposed, [0], 1)
+        except RuntimeError:
+            return "refused"
+
+    agrees(program)
+
+
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("infers", [False, True])
 def test_packed_sequences(layer, infers):
@@ -181,3 +212,13 @@ def test_ctc_loss_with_unknown_lengths(mode):
     log_probs, lengths = torch.randn(6, 2, 3, requires_grad=True), torch.empty(2, dtype=torch.long)
     F.ctc_loss(log_probs, torch.empty(2, 4, dtype=torch.long), lengths, lengths).backward()
     assert log_probs.grad.shape == (6, 2, 3)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_right_hand_solution_is_conjugate_only_if_it_is_solved_in_place(transposes):
+    def program():
+        factors, pivots = torch.eye(3, dtype=torch.cfloat), torch.tensor([1, 2, 3], dtype=torch.int32)
+        out = torch.empty(3, 3, dtype=torch.cfloat)
+        return torch.linalg.lu_solve(factors, pivots, factors.clone(), left=False, out=out.mT if transposes else out)
+
+    agrees(program)

@@ -166,3 +166,41 @@ with torch_fake.FakeTensorMode():
 assert not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch.ops.aten._foreach_copy([torch.ones(6)[2:], torch.ones(4)], [torch.ones(4)] * 2),
+        lambda: torch.ones(1, 4).addbmm_(torch.ones(2, 3, 5), torch.ones(2, 5, 4)),
+    ],
+)
+def test_results_that_keep_or_change_their_inputs_place(program):
+    agrees(program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch.ops.aten.unfold_backward(torch.ones(2, 3), [4], 0, 3, 0),
+        lambda: torch.ops.aten.unfold_backward(torch.ones(2, 3), [4], 3, 3, 1),
+        lambda: torch.ops.aten.binary_cross_entropy_backward(torch.ones(()), torch.ones(3), torch.ones(4)),
+        lambda: torch.ops.aten.binary_cross_entropy_backward(torch.ones(()), torch.ones(3), torch.ones(3).double()),
+        lambda: torch._foreach_powsum([torch.ones(3, dtype=torch.long)], 2),
+    ],
+)
+def test_internal_kernels_refuse_as_in_eager(program):
+    rejects(program)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "shallow_copy_data_"), reason="newer versions of torch have it")
+def test_a_shallow_copy_shares_its_sources_storage():
+    def program():
+        target, source = torch.ones(3), torch.zeros(2, 5)[1]
+        return torch.ops.aten.shallow_copy_data_(target, source), source, target.tolist()
+
+    agrees(program)
+
+
+def test_a_known_tensor_of_packed_numbers_can_be_printed(mode):
+    assert "float4_e2m1fn_x2[2]" in repr(torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))

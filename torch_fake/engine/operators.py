@@ -36,7 +36,7 @@ _ALSO_POINTWISE = {
 _READS_PLACEMENT = {
     "as_strided", "as_strided_copy", "as_strided_scatter", "slice_scatter", "select_scatter", "diagonal_scatter",
     "slice_inverse", "copy", "view_as_real", "view_as_complex", "view_as_complex_copy",
-    "_new_zeros_with_same_feature_meta",
+    "_new_zeros_with_same_feature_meta", "_foreach_copy",
 }  # fmt: skip
 
 
@@ -90,6 +90,9 @@ rule = Table()
 handler = Table()
 # (*args, **kwargs) on the fakes, at every call. Returns the hashable state, beyond metadata, that the answer needs.
 depends_on = Table()
+# (call) on the fakes, on a miss, once the checks have passed. Returns None, or a function of (args, kwargs) that looks
+# at known values before this call and every hit, and raises eager's error.
+value_check = Table()
 
 # By overload or packet name. A user's rule takes the place of our checks, rules and handlers.
 USER_RULES: dict[str, Callable[..., Any]] = {}
@@ -127,14 +130,15 @@ class Operator:
         self.ignores_float_values = self.family.removeprefix("_foreach_") in _IGNORES_FLOAT_VALUES or (
             self.family.startswith(("_fused_adam", "_fused_sgd"))
         )
-        self.reads_placement = (self.family in _READS_PLACEMENT and self.name != "copy_") or (
+        self.reads_placement = (self.family in _READS_PLACEMENT and not self.name.endswith("copy_")) or (
             self.family in ("view", "view_copy") and "dtype" in self.argument_names
         )
         self.checks = [entry.function for entry in check.entries(self)]
         self.rules = [entry.function for entry in rule.entries(self)]
         self.handlers = handler.entries(self)
+        self.value_checks = [entry.function for entry in value_check.entries(self)]
         if (own := user_rule(func)) is not None:
-            self.checks, self.rules, self.handlers = [], [own], []
+            self.checks, self.rules, self.handlers, self.value_checks = [], [own], [], []
         self.state_readers = [entry.function for entry in depends_on.entries(self)]
 
     def __repr__(self) -> str:

@@ -9,7 +9,8 @@ from torch import SymInt
 
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, tensors_in
 from torch_fake.engine.cache import Key, Plan
-from torch_fake.engine.errors import MetadataMismatchError, describe_call, explain
+from torch_fake.engine.devices import META
+from torch_fake.engine.errors import MetadataMismatchError, add_context, describe_call, explain
 from torch_fake.engine.inference import Call, Outcome
 from torch_fake.engine.metadata import Metadata, comparable, metadata_like, size_key
 from torch_fake.engine.observers import Hook
@@ -53,18 +54,39 @@ def run_and_plan(call: Call, key: Key | None) -> Any:
 def _run(call: Call, bypass: str) -> tuple[Any, Plan | None]:
     engine = call.engine
     outcome = engine.infer(call)
-    bypass = bypass or call.uncacheable or ("" if engine.stores_plans else "the cache is off")
+    bypass = bypass or _reason_not_to_store(call, outcome)
     if bypass:
         engine.cache.bypasses[bypass] += 1
     else:
         engine.cache.misses += 1
     plan = (with_real_run if engine.propagate_real_tensors else with_values)(call, outcome, build_plan(call, outcome))
+    for prepare in call.op.value_checks:
+        if call.device != META and (inspect := prepare(call)) is not None:
+            plan = _inspected(plan, inspect, call.op)
     result = plan(call.args, call.kwargs)
     for hook in _notify_observers(call, result):
         plan = _observed(plan, hook)
     if engine.verifies_hits:
         plan = _verified(plan, call, outcome)
     return result, None if bypass else plan
+
+
+def _reason_not_to_store(call: Call, outcome: Outcome) -> str:
+    if call.op.out_names and any(size_key(call.inputs[view.base]._meta.numel) != 0 for view in outcome.restrided):
+        return "resizing a non-empty out= warns"
+    return call.uncacheable or ("" if call.engine.stores_plans else "the cache is off")
+
+
+def _inspected(plan: Plan, inspect: Callable[[Args, Kwargs], None], op: Operator) -> Plan:
+    def run(args: Args, kwargs: Kwargs) -> Any:
+        try:
+            inspect(args, kwargs)
+        except Exception as error:
+            add_context(error, op, args, kwargs)
+            raise
+        return plan(args, kwargs)
+
+    return run
 
 
 def _notify_observers(call: Call, result: Any) -> list[Hook]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -203,7 +204,7 @@ def represent(fake: FakeTensor) -> str:
     parts = [describe_type(meta.dtype, meta.shape), f"device='{meta.device}'"]
     real = known_value(fake) if type(meta.numel) is int and 0 < meta.numel <= _PRINTED_ELEMENTS else None
     if real is not None:
-        with real_kernels(), DisableTorchFunction():
+        with real_kernels(), DisableTorchFunction(), contextlib.suppress(RuntimeError):  # packed dtypes have no numbers
             parts.append(f"value={real.tolist()}")
     if fake.grad_fn is not None:
         parts.append(f"grad_fn=<{type(fake.grad_fn).__name__}>")

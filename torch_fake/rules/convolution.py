@@ -208,12 +208,24 @@ def convolution(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, 
         channels = 0 if surely(input.shape[1] == 0) else shape[1]
         dtype = torch.promote_types(input.dtype, weight.dtype) if surely(channels == 0) else input.dtype
         return empty((shape[0], channels, *shape[2:]), dtype)
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None and parameter.dtype is not input.dtype:
-            found = f"Input type ({dtype_name(input.dtype)}) and {name} type ({dtype_name(parameter.dtype)})"
-            raise RuntimeError(f"{found} should be the same")
+    _require_input_dtype(input, "weight", weight)
+    if bias is not None and bias.dtype is not input.dtype and not _converts_bias(call, input, weight, window):
+        _require_input_dtype(input, "bias", bias)
     _require_runnable(call, input, weight, window, shape)
     return _layout(call, input, weight, window).make(shape, input.dtype, 1)
+
+
+def _require_input_dtype(input: Tensor, name: str, parameter: Tensor) -> None:
+    if parameter.dtype is not input.dtype:
+        found = f"Input type ({dtype_name(input.dtype)}) and {name} type ({dtype_name(parameter.dtype)})"
+        raise RuntimeError(f"{found} should be the same")
+
+
+def _converts_bias(call: Call, input: Tensor, weight: Tensor, window: _Window) -> bool:
+    """Most of the CPU's native kernels copy the bias into the output."""
+    images = *_as_images(input, weight), window
+    is_native = not (call.on_cuda or _uses_mkldnn(*images) or (input.dim() < 5 and _uses_nnpack(*images)))
+    return is_native and not (window.transposed and input.dim() == 5)
 
 
 @formula("convolution_backward")

@@ -110,7 +110,10 @@ def narrow_copy(call: Call, tensor: Tensor, dim: int, start: int, length: int, *
 
 
 @eager_rule(aten.unfold_backward.default)
-def unfold_backward(call: Call, grad: Tensor, input_sizes: Sequence[Size], *window: int) -> Tensor:
+def unfold_backward(call: Call, grad: Tensor, input_sizes: Sequence[Size], dim: int, size: int, step: int) -> Tensor:
+    if step <= 0:
+        raise ValueError(f"step is {step} but must be > 0")
+    wrap_dim(dim, len(input_sizes))
     return empty(input_sizes, grad.dtype)
 
 

@@ -17,7 +17,7 @@ def _layout(item: Any) -> Any:
     return (item.shape, item.stride(), item.dtype) if isinstance(item, Tensor) else (type(item), item)
 
 
-@static_rule(lambda op: op.is_foreach and not op.out_names)
+@static_rule(lambda op: op.is_foreach and not op.out_names and op.name != "_foreach_copy")
 def foreach(call: Call, *args: Any, **kwargs: Any) -> Any:
     lists = [value for value in args if isinstance(value, list)]
     if len({len(items) for items in lists}) != 1:

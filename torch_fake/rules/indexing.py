@@ -1,4 +1,4 @@
-"""Reading and writing elements chosen by indices or masks. The indices' values are not checked."""
+"""Reading and writing elements chosen by indices or masks. `value_ranges.py` checks the indices' values."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -33,6 +33,7 @@ _FACTORISATIONS = (
 _SUPPORTED = {
     **dict.fromkeys(_FACTORISATIONS, _Dtypes(LAPACK_DTYPES, LAPACK_DTYPES)),
     **dict.fromkeys(("addmv", "mv", "dot", "vdot"), _Dtypes(NUMBERS, FLOATS | FULL_COMPLEX)),
+    **dict.fromkeys(("linalg__powsum", "_foreach_powsum"), _Dtypes(FLOATS | FULL_COMPLEX, FLOATS | FULL_COMPLEX)),
     "linalg_cross": _Dtypes(NUMBERS, NUMBERS),
     **dict.fromkeys(("_pdist_forward", "_cdist_forward"), _Dtypes(FULL_FLOATS, FULL_FLOATS)),
     **dict.fromkeys(("glu", "_weight_norm_interface"), _Dtypes(FLOATS, FLOATS)),

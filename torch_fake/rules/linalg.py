@@ -10,7 +10,7 @@ from torch_fake._torch.behaviours import error_for_integer_matrix_exp
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import set_bits
 from torch_fake.engine.arguments import tensors_in
-from torch_fake.engine.creation import known_fake
+from torch_fake.engine.creation import contiguous_strides, known_fake
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
@@ -175,7 +175,8 @@ def solve(call: Call, *args: Any, **kwargs: Any) -> Any:
     solution = tensors_in([results])[0]
     if call.device != META and not kwargs.get("left", True) and solution.is_complex() and not is_empty(solution):
         was_conjugate = bool(call.op.out_names) and call.kwargs[call.op.out_names[0]].is_conj()
-        set_bits(solution, not was_conjugate, solution.is_neg())
+        is_copied_into = bool(call.op.out_names) and list(solution.stride()) != contiguous_strides(solution.shape)
+        set_bits(solution, was_conjugate if is_copied_into else not was_conjugate, solution.is_neg())
     return results
 
 

@@ -73,9 +73,20 @@ def contiguous_gradient(call: Call, grad: Tensor, input: Tensor, *rest: Any) -> 
     return empty(input.shape, input.dtype)
 
 
-@formula("nll_loss2d_backward", "binary_cross_entropy_backward")
+@formula("nll_loss2d_backward")
 def gradient_like_input(call: Call, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
     return preserved(input)
+
+
+@formula("binary_cross_entropy_backward")
+def binary_cross_entropy_backward(call: Call, grad: Tensor, input: Tensor, target: Tensor, *rest: Any) -> Tensor:
+    require_dtype(input.dtype, grad, target)
+    _require_a_target_for_each(input, target)
+    return preserved(input)
+
+
+def _require_a_target_for_each(input: Tensor, target: Tensor) -> None:
+    require(input.numel() == target.numel(), lambda: "input and target must have the same number of elements")
 
 
 def _margin_sizes(input: Tensor) -> tuple[Size, Size]:
@@ -153,7 +164,7 @@ def distance_gradient(call: Call, grad: Tensor, input: Tensor, target: Tensor, *
 def binary_cross_entropy(call: Call, input: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN) -> Any:
     require_dtype(input.dtype, target)
     require_kernel("binary_cross_entropy", input.dtype, FLOATS)
-    require(input.numel() == target.numel(), lambda: "input and target must have the same number of elements")
+    _require_a_target_for_each(input, target)
     if weight is not None:
         require_expandable(weight.shape, input.shape)
     return _reduced_in_place(preserved(input), reduction)

@@ -85,6 +85,9 @@ def product_plus(call: Call, term: Tensor, left: Tensor, right: Tensor, out_dtyp
 def sum_of_products(call: Call, term: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
     shape, dtype = _product_shape(call, left, right, 3)[1:], _product_dtype(call, left, right, None)
     require_dtype(dtype, term)
+    if call.op.written_names == ["self"] and not call.on_cuda:  # the CPU resizes a term that it broadcasts
+        require_expandable(term.shape, shape)
+        return term if term.shape == shape else term.resize_(shape)
     return _sum_into(call, term, shape, dtype)
 
 

@@ -69,6 +69,12 @@ def set_tensor(call: Call, tensor: FakeTensor, source: FakeTensor) -> Any:
     return _point_at(tensor, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
+@handler("aten.shallow_copy_data_", reason=_REASON, observed=False)
+def set_data(call: Call, tensor: FakeTensor, source: FakeTensor) -> Any:
+    tensor.data = source
+    return tensor
+
+
 @handler(aten.set_.default, reason=_REASON, observed=False)
 def set_empty(call: Call, tensor: FakeTensor) -> Any:
     return _point_at(
