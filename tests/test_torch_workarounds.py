@@ -3,12 +3,18 @@
 import ctypes
 
 import pytest
+import sympy
 import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from torch_fake._torch import dispatcher, tensors
+from torch_fake._torch import behaviours, data, dispatcher, structured, symbolic, tensors
 from torch_fake._torch.custom_ops import lacks_fake_kernel
 from torch_fake._torch.sequences import keep_from_being_a_sequence
+from torch_fake._torch.symbolic_marks import dynamic_marks, static_marks
 
 
 class Hollow(torch.Tensor):
@@ -95,3 +101,98 @@ def test_a_python_getitem_breaks_lists_of_tensors():
     keep_from_being_a_sequence(Indexed)
     assert not ctypes.pythonapi.PySequence_Check(ctypes.py_object(number))
     assert (torch.tensor([number]).tolist(), number[0]) == ([2.0], "indexed")
+
+
+def test_a_structured_op_has_its_cpp_behind_the_python_meta_kernel():
+    gather, (x, index) = torch.ops.aten.gather.default, (torch.empty(2, device="meta"),) * 2
+    assert structured.is_structured(gather) and structured.has_python_meta_kernel(gather)
+    seen = []
+
+    def answer(func, args, kwargs):
+        seen.append(func)
+        return kwargs.get("out") if func._schema.is_mutable else func(*args, **kwargs)
+
+    structured.Interceptor(answer).run(gather._op_dk, structured.composite_key(gather), x, 0, index.long())
+    assert seen[-1] is torch.ops.aten.gather.out
+
+
+def test_only_some_ops_take_a_number_for_a_tensor():
+    aten = torch.ops.aten
+    assert structured.takes_numbers_as_tensors(aten.add.Tensor)
+    assert not structured.takes_numbers_as_tensors(aten.atan2.default)
+    with pytest.raises(RuntimeError):
+        aten.atan2.default(torch.ones(1), 2.0)
+
+
+def test_a_key_guard_can_be_left_twice_or_without_being_entered():
+    before = torch._C._dispatch_tls_local_exclude_set()
+    entered, unused = dispatcher.guards_for_ordinary_autograd(), dispatcher.guards_for_ordinary_autograd()
+    for guard in entered:
+        guard.__enter__()
+    for guard in [*entered[::-1], *entered, *unused]:
+        guard.__exit__(None, None, None)
+    assert torch._C._dispatch_tls_local_exclude_set() == before
+
+
+def test_torch_takes_a_symbols_kind_from_its_first_letter():
+    assert symbol_is_type(sympy.Symbol("units"), SymT.UNBACKED_INT)
+    assert symbol_is_type(symbolic.declare_symbol(ShapeEnv(), "units", 4, 1, None), SymT.SIZE)
+
+
+def test_torchs_own_symbols_turn_a_hint_of_one_into_a_constant():
+    assert ShapeEnv().create_symbol(1, ConstantSource("batch")) == 1
+    assert symbolic.declare_symbol(ShapeEnv(), "batch", 1, 1, None).is_Symbol
+
+
+def test_guard_or_false_asks_the_environment_and_not_the_node():
+    env, asked = ShapeEnv(), []
+    size = env.create_symintnode(symbolic.declare_symbol(env, "n", 4, 1, None), hint=4)
+    symbolic.route_questions(env, lambda node, default: asked.append(default) or True)
+    assert guard_or_false(size == 5) and asked == [False]
+
+
+def test_a_guard_can_be_listed_without_becoming_a_fact():
+    env = ShapeEnv()
+    condition = sympy.Ne(symbolic.declare_symbol(env, "n", 4, 1, None), 1)
+    symbolic.add_guard_only(env, condition)
+    assert [expr for expr, *_ in symbolic.recorded_guards(env, ())] == [condition]
+    assert symbolic.provable(env, condition) is None
+    before = symbolic.state_of(env)
+    env.evaluate_expr(condition)
+    assert symbolic.state_of(env) != before
+
+
+def test_a_bound_by_another_size_needs_no_run_time_assertion():
+    env = ShapeEnv()
+    size, count = (
+        env.create_symintnode(symbolic.declare_symbol(env, "n", 4, 1, 9), hint=4),
+        env.create_unbacked_symint(),
+    )
+    symbolic.bound_unbacked(count, 0, size)
+    assert symbolic.bounds(env, count.node.expr) == (0, 9)
+    assert count <= size and not list(symbolic.recorded_assertions(env))
+
+
+def test_make_fx_is_seen_to_be_tracing():
+    seen = []
+    make_fx(lambda x: seen.append(symbolic.is_tracing()) or x + 1)(torch.ones(1))
+    assert seen == [True] and not symbolic.is_tracing()
+
+
+def test_dynamos_marks_are_attributes_of_the_tensor():
+    x = torch.ones(4, 4, 4)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=9)
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+    torch._dynamo.mark_static(x, 2)
+    assert (dynamic_marks(x), static_marks(x)) == ({0: (2, 9), 1: (None, None)}, {2})
+
+
+def test_a_loaders_iterator_is_a_base_class_and_a_fetcher():
+    loader = torch.utils.data.DataLoader([3, 4, 5], batch_size=2)
+    fetcher = data.create_fetcher(loader._dataset_kind, loader.dataset, True, loader.collate_fn, False)
+    assert isinstance(iter(loader), data.BaseIterator) and fetcher.fetch([0, 2]).tolist() == [3, 5]
+
+
+def test_a_question_about_this_version_is_asked_of_real_kernels_even_inside_a_mode(mode):
+    error = behaviours._error_of(lambda: torch.ones(1, dtype=torch.long) // 0)
+    assert error() is RuntimeError and mode.cache_info().misses == 0
