@@ -308,3 +308,15 @@ def test_data_parallel():
         output.sum().backward()
         assert devices == [GPU0, GPU1] and (output.shape, output.device) == ((6, 3), GPU0)
         assert module[0].weight.grad.device == GPU0
+
+
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_a_default_tensor_type_lasts_as_long_as_the_mode():
+    with FakeTensorMode():
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        assert {each.device for each in (torch.Tensor(3), torch.Tensor([1]), torch.Tensor(), torch.ones(2))} == {GPU0}
+        assert torch.FloatTensor(3).is_cpu
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.Tensor(3).is_cpu and torch.ones(3).is_cpu
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    assert type(torch.Tensor(3)) is torch.Tensor and torch.ones(3).is_cpu

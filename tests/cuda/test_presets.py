@@ -1,12 +1,9 @@
 import gzip
-from pathlib import Path
 
 import ijson
 import pytest
 
 from torch_fake.cuda.presets import PRESETS, find_preset
-
-TRACES = Path(__file__).parents[3] / "shared" / "traces"
 
 
 @pytest.mark.parametrize(
@@ -45,7 +42,6 @@ def test_figures_agree_with_each_other(preset):
     assert ("float8" in preset.peak_flops) == (preset.capability >= (8, 9))
 
 
-@pytest.mark.skipif(not TRACES.is_dir(), reason="needs the shared traces")
 @pytest.mark.parametrize(
     ("key", "trace"),
     [
@@ -55,8 +51,8 @@ def test_figures_agree_with_each_other(preset):
         ("b200", "b200_eager"),
     ],
 )
-def test_figures_agree_with_real_cards(key, trace):
-    with gzip.open(TRACES / f"{trace}.json.gz") as file:
+def test_figures_agree_with_real_cards(shared, key, trace):
+    with gzip.open(shared / "traces" / f"{trace}.json.gz") as file:
         card = next(ijson.items(file, "deviceProperties.item"))
     preset = PRESETS[key]
     assert preset.total_memory == card["totalGlobalMem"]

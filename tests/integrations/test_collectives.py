@@ -81,6 +81,7 @@ def test_a_missing_variable_is_still_an_error(mode, monkeypatch):
 
 
 def test_the_store_does_not_wait_for_other_ranks(mode):
+    assert isinstance(dist.TCPStore("127.0.0.1", 0), dist.TCPStore)
     store = dist.PrefixStore("job", dist.TCPStore("127.0.0.1", 0))
     store.set("mine", "x")
     assert (store.get("mine"), store.add("count", 2), store.add("count", 1)) == (b"x", 2, 3)
@@ -200,12 +201,15 @@ def test_mistakes_are_refused(job):
         ("same type", lambda: dist.reduce_scatter_single(x.half(), x.repeat(8, 1))),
         ("divide equally", lambda: dist.all_to_all_single(x, x.clone())),
         ("list of 8", lambda: dist.all_gather([x], x)),
+        (r"size \[4, 4\], but got \[4\]", lambda: dist.gather(x, eight(x[0]), 4)),
+        (r"size \[4\], but got \[4, 4\]", lambda: dist.scatter(x[0], eight(x), 4)),
+        ("out of range", lambda: dist.all_gather_object([None], 0)),
         ("contiguous", lambda: dist.all_reduce(x[:, :2])),
         ("invalid root", lambda: dist.broadcast(x, group_src=8)),
         ("device type cpu", lambda: dist.all_reduce(x.cpu(), group=dist.new_group(backend="nccl"))),
     ]  # fmt: skip
     for message, call in mistakes:
-        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        with pytest.raises((IndexError, RuntimeError, TypeError, ValueError), match=message):
             call()
 
 

@@ -1,10 +1,16 @@
-"""Private parts of `flex_attention`. They are imported on use, since they bring in Dynamo."""
+"""Private parts of `flex_attention`. Some are imported on use, since they bring in Dynamo."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def has_other_dispatch_modes() -> bool:
+    """Besides the fake mode. A tracer's is one."""
+    return torch._C._len_torch_dispatch_stack() > 1
 
 
 def index_with_tensors() -> AbstractContextManager[Any]:

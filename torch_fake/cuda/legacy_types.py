@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import SymInt, Tensor
 
 from torch_fake.cuda import attributes, stand_ins
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
+from torch_fake.engine.activation import depth, this_thread
 from torch_fake.engine.devices import BARE_CUDA, as_device
 
 Original = Callable[..., Any]
@@ -87,10 +89,45 @@ stand_ins.replace_method("type", _type)
 stand_ins.replace_method("new", _new)
 
 
+class _DefaultType(threading.local):
+    is_cuda = False
+
+
+_default_type = _DefaultType()
+
+
+def _use_cuda_by_default(on: bool) -> None:
+    if on or _default_type.is_cuda:
+        torch.set_default_device(BARE_CUDA if on else None)
+    _default_type.is_cuda = on
+
+
+def _with_default_type(original: Original) -> Any:
+    def new(cls: type, /, *args: Any, **options: Any) -> Any:
+        is_on_gpu = cls is Tensor and _default_type.is_cuda and this_thread.engine is not None
+        if not is_on_gpu or (args and isinstance(args[0], Tensor)):
+            return original(cls, *args, **options)
+        return _construct(torch.get_default_dtype(), BARE_CUDA, *args, **options)
+
+    return staticmethod(new)
+
+
+def _back_to_the_cpu() -> None:
+    if not depth():  # patches are also lifted for a moment whenever torch imports a part of itself
+        _use_cuda_by_default(False)
+
+
+@functools.cache
+def _follow_default_type() -> None:
+    patches.assign(Tensor, "__new__", _with_default_type)
+    patches.while_held(lambda undo: undo.append(_back_to_the_cpu))
+
+
 @patches.replaces(torch._C, "_set_default_tensor_type")
 def _set_default_type(original: Original, kind: Any) -> None:
     """C++ would make CUDA the default of every thread, and initialise it."""
-    dtype = _cuda_dtype(kind)
-    original(kind if dtype is None else getattr(torch, kind.__name__))
-    if dtype is not None or torch.get_default_device().type == "cuda":
-        torch.set_default_device(None if dtype is None else BARE_CUDA)
+    is_cuda = _cuda_dtype(kind) is not None
+    original(getattr(torch, kind.__name__) if is_cuda else kind)
+    if is_cuda:
+        _follow_default_type()
+    _use_cuda_by_default(is_cuda)

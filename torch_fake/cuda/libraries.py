@@ -22,7 +22,7 @@ _C: Any = torch._C
 Original = Callable[..., Any]
 
 # A CPU build poses as a CUDA 13 build. Any cuDNN from 9.15.1 on gives the routes that are followed here.
-_CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 92000, (2, 28, 0)
+_CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 92000, 2 << 32 | 28 << 16
 MATH, FLASH, EFFICIENT, CUDNN, _OVERRIDEABLE = range(5)
 _USUAL_ORDER = [FLASH, EFFICIENT, MATH, CUDNN, _OVERRIDEABLE]
 _CUDNN_FIRST = [CUDNN, FLASH, EFFICIENT, MATH, _OVERRIDEABLE]
@@ -40,10 +40,13 @@ if not BUILT_FOR_CUDA:
     answers(_C, "_cuda_get_cudnn_benchmark_limit")(lambda: 10)
     answers(_C, "_cuda_set_cudnn_benchmark_limit")(lambda limit: None)  # no algorithm is ever tried
     answers(_C, "_is_flash_attention_available")(lambda: True)
-    patches.replaces(torch.cuda.nccl, "version")(lambda original: _NCCL_VERSION)
     answers(_C, "_cuda_getCompiledVersion")(lambda: 13000)
     answers(_C, "_cuda_getArchFlags")(lambda: "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")
     patches.replaces(_cudnn_rnn, "get_cudnn_mode")(lambda original, mode: RNN_MODES[mode])
+
+if not hasattr(_C, "_nccl_version"):
+    answers(_C, "_nccl_version")(lambda: _NCCL_VERSION)
+    answers(_C, "_nccl_version_suffix")(bytes)
 
 patches.replaces(_cudnn, "_init")(lambda original: True)
 

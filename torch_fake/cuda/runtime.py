@@ -29,6 +29,10 @@ from torch_fake.rules.toolkit import NUMBERS
 _C = torch._C
 Original = Callable[..., Any]
 _SENSORS = ("utilization", "memory_usage", "device_memory_used", "temperature", "power_draw", "clock_rate")
+_DRIVER_CALLS = (
+    "_cuda_init", "_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle",
+    "_cuda_jiterator_compile_and_launch_kernel", "_gds_register_buffer", "_gds_register_handle",
+)  # fmt: skip
 
 
 @answers(_C, "_cuda_getDeviceCount", "_accelerator_hooks_device_count")
@@ -56,8 +60,8 @@ def refuse_driver_call(subject: str, *args: Any, **kwargs: Any) -> None:
     raise UnsupportedFakeTensorException(explain(problem, subject, "Leave it out of a run on fake tensors."))
 
 
-for _name in ("init", "getCurrentBlasHandle", "getCurrentSolverHandle", "jiterator_compile_and_launch_kernel"):
-    answers(_C, f"_cuda_{_name}")(functools.partial(refuse_driver_call, f"torch._C._cuda_{_name}"))
+for _name in _DRIVER_CALLS:
+    answers(_C, _name)(functools.partial(refuse_driver_call, f"torch._C.{_name}"))
 
 
 def _sensor_reading(original: Original, device: Any = None) -> UnknownNumber:

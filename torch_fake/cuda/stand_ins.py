@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -17,11 +17,14 @@ from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.imports import when_imported
 
+BY_NAME: dict[str, Any] = {}  # those that stand for an attribute of a module
+
 
 class StandInFunction:
     """In a mode, calls `replacement(original, ...)`."""
 
     __slots__ = ("__dict__", "_original", "_replacement")
+    __name__: str
 
     def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original, updated=())
@@ -39,7 +42,7 @@ class StandInFunction:
         return hash(self._original)
 
     def __reduce__(self) -> Any:
-        return self._original.__reduce__()
+        return self._original.__reduce__() if isinstance(self._original, BuiltinFunctionType) else self.__name__
 
     def __repr__(self) -> str:
         return repr(self._original)
@@ -63,7 +66,12 @@ class _StandInFactory(StandInFunction):
 
 def replace_function(name: str, replacement: Callable[..., Any], *, only_for_integers: bool = False) -> None:
     kind = _StandInFactory if only_for_integers else StandInFunction
-    attributes.constant(torch, name, kind(vars(torch)[name], replacement))
+    _put_in_place(torch, name, kind(vars(torch)[name], replacement))
+
+
+def _put_in_place(module: ModuleType, name: str, stand_in: Any) -> None:
+    BY_NAME[name] = stand_in
+    attributes.constant(module, name, stand_in)
 
 
 def replace_method(name: str, replacement: Callable[..., Any]) -> None:
@@ -85,7 +93,7 @@ class _StandInClass(type):
         return (cls._original if this_thread.engine is None else cls._construct)(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls._original)
+        return isinstance(instance, cls._original) or type(instance) is cls._construct
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return issubclass(original_of(subclass), cls._original)
@@ -103,10 +111,10 @@ class _StandInClass(type):
         return getattr(cls._original, name)
 
 
-def replace_class(name: str, construct: Callable[..., Any]) -> None:
-    original = vars(torch)[name]
-    namespace = {"__module__": "torch", "__doc__": original.__doc__, "_original": original, "_construct": construct}
-    attributes.constant(torch, name, _StandInClass(name, (), namespace))
+def replace_class(name: str, construct: Callable[..., Any], module: ModuleType = torch) -> None:
+    original = vars(module)[name]
+    namespace = {"__module__": module.__name__, "__doc__": original.__doc__}
+    _put_in_place(module, name, _StandInClass(name, (), namespace | {"_original": original, "_construct": construct}))
 
 
 def original_of(value: Any) -> Any:

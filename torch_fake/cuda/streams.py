@@ -36,13 +36,14 @@ def stream_behind(machine: Machine, handle: Any) -> Stream:
 
 
 @functools.lru_cache(maxsize=256)
-def _virtual_class(kind: type, virtual: type) -> type:
+def _virtual_class(kind: Any, virtual: type) -> type:
     """A subclass's own methods come first, and its `super()` finds the virtual ones."""
     if issubclass(kind, virtual):
         return kind
     if issubclass(virtual, kind):
         return virtual
-    return type(kind)(kind.__name__, (kind, virtual), {"__module__": kind.__module__})
+    metaclass: Any = type(kind)
+    return metaclass(kind.__name__, (kind, virtual), {"__module__": kind.__module__})
 
 
 class VirtualStream(_CudaStream, _AnyStream):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.flex import index_with_tensors, with_stride_order
+from torch_fake._torch.flex import has_other_dispatch_modes, index_with_tensors, with_stride_order
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
@@ -51,7 +51,7 @@ def _must_be_runnable() -> bool:
     """A tracer would record our stand-ins, which have the right sizes and no kernels."""
     engine = this_thread.engine
     assert engine is not None
-    is_watched = torch._C._len_torch_dispatch_stack() > 1 and not engine.assumptions.under_command
+    is_watched = has_other_dispatch_modes() and not engine.assumptions.under_command
     return is_watched or engine.propagate_real_tensors
 
 

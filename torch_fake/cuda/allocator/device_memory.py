@@ -68,7 +68,7 @@ class DeviceMemory:
     def pool_for(self, stream: int, size: int) -> Pool:
         is_small, expandable = size <= MAX_SMALL_BLOCK, self.config.expandable_segments
         graph = self.capturing if stream else None  # the default stream is never captured
-        owner = graph and weakref.ref(graph)
+        owner = None if graph is None else weakref.ref(graph)
         key = stream, is_small, expandable, owner
         if key not in self.pools:
             common = stream, is_small, self.stats.small if is_small else self.stats.large, self._addresses

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_fake.cuda import stand_ins
 from torch_fake.cuda.allocator import AllocatorConfig, CachingAllocator, memory_snapshot
 from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.runtime import refuse_driver_call
@@ -141,7 +142,7 @@ def _new_pool(*args: Any, **kwargs: Any) -> None:
     _refuse("the virtual GPU has no torch.cuda.MemPool.")
 
 
-patches.replaces(torch.cuda.MemPool, "__init__")(_new_pool)
+stand_ins.constructs(torch.cuda.MemPool, _new_pool)
 
 answers(_C, "_cuda_hostMemoryStats")(lambda: _memory().pinned.statistics())
 answers(_C, "_cuda_resetPeakHostMemoryStats")(lambda: _memory().pinned.reset_peaks())

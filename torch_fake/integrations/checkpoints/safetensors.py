@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import io
 from collections.abc import Callable
 from types import ModuleType
@@ -15,8 +14,8 @@ from torch import Tensor
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
 from torch_fake.engine.activation import depth, this_thread, unset_fake_temporarily
-from torch_fake.engine.devices import CPU
-from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.devices import CPU, as_device
+from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.integrations.aliases import replace_everywhere
@@ -31,7 +30,7 @@ class OpenFile:
 
     def __init__(self, filename: Any, framework: str, device: Any = "cpu", **how_to_read: Any) -> None:
         self.engine = current_machine().engine
-        self.device = self.engine.resolve_device(_as_device(device))
+        self.device = self.engine.resolve_device(CPU if device is None else as_device(device))
         with open(filename, "rb") as file:
             self._entries, self._metadata = read_entries(file)
         self._is_closed = False
@@ -81,17 +80,13 @@ class Slice:
             return select(self._entry.load(engine)).to(self._file.device)
 
 
-def _as_device(device: Any) -> torch.device:
-    return CPU if device is None else torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-
-
 def _safe_open(original: Callable[..., Any], filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
     return (OpenFile if framework in _TORCH_NAMES else original)(filename, framework, *args, **kwargs)
 
 
 @when_imported("safetensors")
 def _adapt_safe_open(package: ModuleType) -> None:
-    _adapt_real_handles(inspect.unwrap(package.safe_open))
+    _adapt_real_handles(package.safe_open)
     replace_everywhere(package, {"safe_open": _safe_open})
 
 
@@ -169,6 +164,9 @@ def _flatten(module: ModuleType, original: Callable[..., Any], tensors: Any, *ar
             raise ValueError(f"Key `{name}` is invalid, expected torch.Tensor but received {type(value)}")
         if value.layout != torch.strided or not value.is_contiguous():
             raise ValueError(f"safetensors cannot save `{name}`, a sparse or non contiguous tensor.")
+        if value.is_quantized or not all(type(length) is int for length in value.shape):
+            problem = "a fake tensor that is quantized or has symbolic sizes cannot be saved."
+            raise UnsupportedFakeTensorException(explain(problem, f"{name}: {describe(value)}", "Leave it out."))
     if shared := [names for names in module._find_shared_tensors(tensors) if len(names) > 1]:
         raise RuntimeError(f"Some tensors share memory, which safetensors cannot save: {shared}. Use `save_model`.")
     return _Fakes({name: engine.converter.convert(value) for name, value in tensors.items()})

@@ -64,6 +64,13 @@ def _check_lists(exchange: Exchange) -> None:
     is_left_out = not listed and kind in ("gather", "scatter")  # only the root gives a list
     if len(listed) != size and not is_left_out:
         raise ValueError(f"{kind} needs a list of {size} tensors, one for each rank, but got {len(listed)}")
+    if kind in ("gather", "scatter"):  # the others may be uneven
+        own = (exchange.sent if kind == "gather" else exchange.received)[0]
+        for place, tensor in enumerate(listed):
+            if tensor.shape != own.shape:
+                raise ValueError(
+                    f"{kind} needs tensors of size {list(own.shape)}, but got {list(tensor.shape)} at index {place}"
+                )
 
 
 def _check_density(tensors: list[Tensor]) -> None:

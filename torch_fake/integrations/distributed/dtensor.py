@@ -56,7 +56,7 @@ def _state_with_fake_ranks(original: Callable[..., Any], mesh: DeviceMesh) -> An
 
 def _are_we_tracing(original: Callable[[], bool]) -> bool:
     """torch takes any fake mode for a tracer: it then waits for each collective at once, and caches nothing."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # loads sympy
 
     return (current_machine().engine.shape_env is not None or get_proxy_mode() is not None) and original()
 

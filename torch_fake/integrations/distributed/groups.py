@@ -8,25 +8,24 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from torch_fake._torch.distributed import fake_backend_for, name_backend
-from torch_fake.cuda import attributes
+from torch_fake.cuda import stand_ins
 from torch_fake.engine import patches
 from torch_fake.engine.errors import DataDependentOutputException, explain
 from torch_fake.engine.patches import replaces
 
 _rendezvous = sys.modules["torch.distributed.rendezvous"]  # the package's attribute of this name is a function
-_NCCL_ON_CPU_BUILDS = 2 << 32 | 27 << 16  # 2.27.0
 
 
 class LoneStore(dist.Store):
     """Holds what this rank puts in. A real store would wait for the other keys until it timed out."""
 
-    def __init__(self, *address: Any, **options: Any) -> None:
+    def __init__(self, host_name: str = "", port: int = 0, *others: Any, **options: Any) -> None:
         super().__init__()
+        self.host, self.port = host_name, port
         self._values: dict[str, bytes] = {}
         _stores.append(self)
 
@@ -69,7 +68,8 @@ class LoneStore(dist.Store):
 _stores: list[LoneStore] = []  # C++ does not keep the Python half of a store alive
 
 replaces(_rendezvous, "_create_c10d_store", "FileStore")(lambda original, *args, **kwargs: LoneStore())
-attributes.constant(dist, "TCPStore", LoneStore)
+for _name in {"TCPStore", "FileStore", "HashStore"} & vars(dist).keys():
+    stand_ins.replace_class(_name, LoneStore, dist)
 replaces(distributed_c10d, "_store_based_barrier")(lambda original, *args, **kwargs: None)
 
 
@@ -80,9 +80,6 @@ def _has_nccl(original: Callable[[], bool]) -> bool:
 
 
 patches.assign(distributed_c10d, "default_pg_nccl_timeout", lambda original: original or timedelta(minutes=10))
-if not hasattr(torch._C, "_nccl_version"):  # torch logs it whenever a collective fails
-    attributes.constant(torch._C, "_nccl_version", lambda: _NCCL_ON_CPU_BUILDS)
-    attributes.constant(torch._C, "_nccl_version_suffix", bytes)
 
 
 @replaces(distributed_c10d, "_new_process_group_helper")

@@ -29,11 +29,8 @@ def _torchrun_environment(rank: int, nproc_per_node: int, nnodes: int) -> dict[s
 def as_rank(rank: int = 0, *, nproc_per_node: int = 1, nnodes: int = 1) -> Iterator[None]:
     """Set torchrun's environment for one rank. At the end, undo it and destroy the groups that were made meanwhile."""
     environment = _torchrun_environment(rank, nproc_per_node, nnodes)
-    before, had_group, hook = (
-        {name: os.environ.get(name) for name in environment},
-        dist.is_initialized(),
-        sys.excepthook,
-    )
+    before = {name: os.environ.get(name) for name in environment}
+    had_group, hook = dist.is_initialized(), sys.excepthook
     os.environ.update(environment)
     try:
         yield

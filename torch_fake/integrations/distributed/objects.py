@@ -45,10 +45,11 @@ def _root(group: Any, global_rank: int | None, group_rank: int | None) -> int:
     return dist.get_group_rank(group, global_rank or 0)
 
 
-def _copies(data: bytes, group: Any) -> list[Any]:
+def _fill_with_copies(objects: list[Any], data: bytes, group: Any) -> None:
     if group.size() > 1:
         current_assumptions().note(SAME_OBJECTS)
-    return [pickle.loads(data) for _ in range(group.size())]
+    for rank in range(group.size()):
+        objects[rank] = pickle.loads(data)
 
 
 def _from_another_rank(collective: str, sender: int | None) -> DataDependentOutputException:
@@ -61,7 +62,7 @@ def _from_another_rank(collective: str, sender: int | None) -> DataDependentOutp
 def all_gather_object(object_list: list[Any], obj: Any, group: Any, **options: Any) -> None:
     data = pickle.dumps(obj)
     dist.all_gather(list(_message(data, group, group.size()).chunk(group.size())), _message(data, group), group)
-    object_list[: group.size()] = _copies(data, group)
+    _fill_with_copies(object_list, data, group)
 
 
 @_replaces_collective
@@ -72,7 +73,7 @@ def gather_object(obj: Any, object_gather_list: Any, dst: Any, group: Any, group
     parts = list(_message(data, group, group.size()).chunk(group.size())) if object_gather_list else None
     dist.gather(_message(data, group), parts, group=group, group_dst=root)
     if object_gather_list:
-        object_gather_list[: group.size()] = _copies(data, group)
+        _fill_with_copies(object_gather_list, data, group)
 
 
 @_replaces_collective

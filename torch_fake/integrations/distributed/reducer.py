@@ -41,11 +41,8 @@ class Reducer:
         lazy_bucket_allocation: bool = False,
     ) -> None:
         self.parameters, self.group, self.names = params, process_group, param_to_name_mapping
-        self.is_sparse, self.as_views, self.is_lazy = (
-            expect_sparse_gradients,
-            gradient_as_bucket_view,
-            lazy_bucket_allocation,
-        )
+        self.is_sparse = expect_sparse_gradients
+        self.as_views, self.is_lazy = gradient_as_bucket_view, lazy_bucket_allocation
         self.finds_unused, self.skips_unused = find_unused_parameters, skip_all_reduce_unused_params
         self.limits = bucket_bytes_cap_list or [first_bucket_bytes_cap, bucket_bytes_cap]
         self.comm_hook: Callable[[Bucket], Any] | None = None
