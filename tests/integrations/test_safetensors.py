@@ -104,6 +104,8 @@ def test_bad_files_are_named(real_file):
         (whole[:-1], "truncated"),
         (b"PK\x03\x04" + whole, "zip archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (whole + b"\n", "after its last tensor"),
+        (whole.replace(b"[0,2]", b"[0.0]"), "not a shape"),
         (whole.replace(b'"shape"', b'"sh4pe"'), "damaged"),
     ]
     with FakeTensorMode():

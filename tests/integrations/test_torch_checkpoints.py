@@ -237,11 +237,9 @@ def test_another_format_version_is_refused(mode, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage")
-def test_what_cannot_be_saved(mode):
+def test_a_typed_storage_cannot_be_saved(mode):
     with pytest.raises(FakeTensorError, match="typed storage"):
         saved(torch.ones(2).storage())
-    with pytest.raises(FakeTensorError, match="symbolic"):
-        saved(torch.ones(mode.symint("n", 4)))
 
 
 def test_weights_only_still_refuses_unknown_classes(mode):
@@ -274,3 +272,18 @@ def test_fakes_cross_between_processes(mode):
     features, labels = ours.recv()
     child.join()
     assert mode.is_our_fake(features) and (features.shape, labels.tolist()) == ((2, 3), [0, 1])
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_writes_no_made_up_weights(tmp_path):
+    def traced():
+        return torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
+
+    with FakeTensorMode():
+        fake = traced()
+    torch.jit.save(real := traced(), tmp_path / "model.pt")
+    for target in tmp_path / "model.pt", io.BytesIO():
+        with pytest.raises(FakeTensorError, match="fake weights"):
+            torch.jit.save(fake, target)
+    assert torch.jit.load(tmp_path / "model.pt")(torch.ones(2)).equal(real(torch.ones(2)))

@@ -29,9 +29,16 @@ def make_unpickler(pickle_module: Any, file: Any, options: dict[str, Any], load_
 
 
 def forget_sparse_tensors_to_validate() -> None:
-    """torch lists the sparse tensors that it rebuilds, to check their indices afterwards."""
-    for owner, name in (torch._utils, "_sparse_tensors_to_validate"), (internals._serialization_tls, _TO_VALIDATE):
-        getattr(owner, name, []).clear()
+    """torch lists the sparse tensors that it rebuilds, to check their indices afterwards. Where varies by version."""
+    getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
+    getattr(internals._serialization_tls, "sparse_tensors_to_validate", []).clear()
 
 
-_TO_VALIDATE = "sparse_tensors_to_validate"
+def script_module_writers() -> list[tuple[type, str]]:
+    """The C++ methods behind `torch.jit.save`, where torch still has TorchScript."""
+    kind = getattr(torch._C, "ScriptModule", type)
+    return [(kind, name) for name in ("save", "save_to_buffer", "_save_for_mobile") if hasattr(kind, name)]
+
+
+def tensors_of_script_module(module: Any) -> list[torch.Tensor]:
+    return list(torch.jit._recursive.wrap_cpp_module(module).state_dict().values())

@@ -64,32 +64,38 @@ def refusal(message: str) -> Exception:
 
 def read_entries(file: IO[bytes]) -> tuple[dict[str, Entry], dict[str, str] | None]:
     """The tensors in the order of their data, and the metadata."""
-    header, size = _read_header(file), file.seek(0, os.SEEK_END)
-    start, source = _LENGTH.size + _LENGTH.unpack(read_at(file, 0, _LENGTH.size))[0], Source(file)
+    header, start = _read_header(file)
+    size, source = file.seek(0, os.SEEK_END), Source(file)
     metadata, fakes = header.pop(_METADATA, None), header.pop(_FAKES, None)
-    if fakes is not None:
-        require_known_version(fakes.get("version"))
-    entries = {}
+    entries, end = {}, 0
     try:
-        listed = sorted(
-            (header if fakes is None else fakes["tensors"]).items(), key=lambda pair: pair[1]["data_offsets"]
-        )
-        for name, fields in listed:
+        if fakes is not None:
+            require_known_version(fakes["version"])
+        listed = (header if fakes is None else fakes["tensors"]).items()
+        for name, fields in sorted(listed, key=lambda pair: pair[1]["data_offsets"]):
             code, shape, (first, last) = fields["dtype"], fields["shape"], fields["data_offsets"]
-            dtype, nbytes = _DTYPES[code], math.prod(_shape_in_torch(code, shape)) * _DTYPES[code].itemsize
+            dtype, nbytes = _DTYPES[code], _nbytes(code, shape)
             if start + last > size:
                 raise refusal(f"{name_of(file)} is truncated: it has {size:,} bytes, and ends inside {name!r}.")
-            if first < 0 or last - first not in ((nbytes,) if fakes is None else (nbytes, dtype.itemsize, 0)):
-                raise ValueError(f"the data of {name!r} does not fit its shape")
+            if first != end or last - first not in ((nbytes,) if fakes is None else (nbytes, dtype.itemsize, 0)):
+                raise ValueError(f"the data of {name!r} does not fit its shape or its place")
             read = functools.partial(read_at, file, start + first, last - first)
             if fakes is None:
                 value = source.value(dtype, nbytes, read, functools.partial(int, start + first))
             else:
                 value = _saved_value(dtype, nbytes, read)
-            entries[name] = Entry(code, shape, value)
-    except (KeyError, TypeError, ValueError) as error:
+            entries[name], end = Entry(code, shape, value), last
+    except (LookupError, TypeError, ValueError) as error:
         raise refusal(f"{name_of(file)} has a damaged header, or a dtype that torch lacks: {error}.") from error
+    if start + end != size:
+        raise refusal(f"{name_of(file)} is damaged: it has {size - start - end:,} bytes after its last tensor.")
     return entries, metadata
+
+
+def _nbytes(code: str, shape: list[int]) -> int:
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise ValueError(f"{shape} is not a shape")
+    return math.prod(_shape_in_torch(code, shape)) * _DTYPES[code].itemsize
 
 
 def _saved_value(dtype: torch.dtype, nbytes: int, read: Callable[[], bytes]) -> Value | None:
@@ -97,7 +103,8 @@ def _saved_value(dtype: torch.dtype, nbytes: int, read: Callable[[], bytes]) -> 
     return restored_value(nbytes, data, dtype if len(data) == dtype.itemsize else None) if data else None
 
 
-def _read_header(file: IO[bytes]) -> dict[str, Any]:
+def _read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
+    """With the place at which the data starts."""
     start = read_at(file, 0, 64)
     length = _LENGTH.unpack_from(start)[0] if len(start) > _LENGTH.size else None
     if length is None or length > _LONGEST_HEADER:
@@ -106,7 +113,7 @@ def _read_header(file: IO[bytes]) -> dict[str, Any]:
     if len(text) < length:
         raise refusal(f"{name_of(file)} is truncated: it ends inside its header.")
     try:
-        return dict(json.loads(text))
+        return dict(json.loads(text)), _LENGTH.size + length
     except (TypeError, ValueError) as error:
         raise refusal(f"{name_of(file)} has a damaged header: {error}.") from error
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -15,6 +17,10 @@ from torch_fake.engine.pickling import restored_value
 from torch_fake.engine.values import Value, ValueLost, is_small
 
 _READ_AT_ONCE, _READ_AT_ONCE_PER_FILE = 1 << 20, 1 << 24
+# Without MAP_NORESERVE, Linux refuses a private mapping that is larger than its memory.
+_PRIVATE: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
+)
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself (run `git lfs pull`)",
     b"<": "a web page or XML, as a failed download leaves",
@@ -77,7 +83,7 @@ class Source:
 
 
 class _ValueInFile(Value):
-    """Mapped when the program first reads it, so that only the parts in use take memory."""
+    """Fetched when the program first reads it. A large one is mapped, so that only the parts in use take memory."""
 
     __slots__ = ("_offset", "_source")
 
@@ -90,17 +96,19 @@ class _ValueInFile(Value):
         expected = self._source.identity
         actual = _identity(os.stat(path)) if os.path.exists(path) else None
         if self.data is None and actual == expected:
-            self.data = self._map(path)
+            with contextlib.suppress(OSError), open(path, "rb") as file, real_kernels(), DisableTorchFunction():
+                self.data = self._fetch(file)
         was_rewritten = actual is not None and actual[0] == expected[0] and actual != expected
         if self.data is None or was_rewritten:  # a mapping outlives its file's name, but shows its new bytes
             raise ValueLost
         return self.data
 
-    def _map(self, path: str) -> Tensor:
+    def _fetch(self, file: IO[bytes]) -> Tensor:
+        if self.nbytes <= _READ_AT_ONCE:  # a mapping holds a file descriptor, and these can be many
+            return torch.frombuffer(bytearray(read_at(file, self._offset, self.nbytes)), dtype=torch.uint8)
         lead = self._offset % mmap.ALLOCATIONGRANULARITY
-        with open(path, "rb") as file, real_kernels(), DisableTorchFunction():
-            pages = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_COPY, offset=self._offset - lead)
-            return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+        pages = mmap.mmap(file.fileno(), lead + self.nbytes, offset=self._offset - lead, **_PRIVATE)
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
 
 
 def read_at(file: IO[bytes], offset: int, nbytes: int) -> bytes:

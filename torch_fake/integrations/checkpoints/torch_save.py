@@ -12,10 +12,11 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from torch_fake._torch.serialization import internals
+from torch_fake._torch.serialization import internals, script_module_writers, tensors_of_script_module
 from torch_fake.engine import patches
-from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.pickling import rebuild_fake_storage, transfer
+from torch_fake.engine.queries import is_fake
 from torch_fake.engine.storage import FakeStorage
 from torch_fake.engine.unknown_numbers import current_assumptions
 
@@ -90,14 +91,28 @@ def _new_opener(kind: Any, name: Any, mode: str | None = None) -> Any:
     return _OpenedLate(name, open_now)
 
 
-def _guard_real_files(undo: list[patches.Undo]) -> None:
+def _without_fakes(write: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript would write zeros for the weights."""
+
+    def guarded(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for fake in filter(is_fake, tensors_of_script_module(module)):
+            problem = "a TorchScript module with fake weights cannot be saved."
+            raise UnsupportedFakeTensorException(explain(problem, describe(fake), "Save its state_dict()."))
+        return write(module, *args, **kwargs)
+
+    return guarded
+
+
+@functools.cache
+def _guard_real_files() -> None:
     """Stays after the mode has exited, as its fakes do."""
     for opener in internals._open_zipfile_writer_file, internals._open_file:
-        if "__new__" not in vars(opener):
-            opener.__new__ = staticmethod(_new_opener)
+        opener.__new__ = staticmethod(_new_opener)
+    for kind, name in script_module_writers():
+        setattr(kind, name, _without_fakes(getattr(kind, name)))
 
 
-patches.while_held(_guard_real_files)
+patches.while_held(lambda undo: _guard_real_files())
 
 
 @patches.replaces(internals, "location_tag")
