@@ -277,6 +277,20 @@ def test_collectives_and_syncs_are_counted():
     }
 
 
+def test_functional_collectives_on_symbolic_sizes_are_counted():
+    mode, functional = FakeTensorMode(gpu="h100"), torch.ops._c10d_functional
+    with torch_fake.profile(mode) as profile:
+        dist.init_process_group("nccl", rank=0, world_size=4, store=dist.HashStore())
+        try:
+            shard = torch.ones(mode.symint("n", MIB), device="cuda")
+            functional.wait_tensor(functional.all_reduce(shard, "sum", "0"))
+            functional.wait_tensor(functional.all_gather_into_tensor(shard, 4, "0"))
+        finally:
+            dist.destroy_process_group()
+    sent = {each.kind: (each.calls, each.bytes // MIB) for each in profile.report().total.collectives}
+    assert sent == {"all_reduce": (1, 4), "all_gather": (1, 16)} and mode.guards() == []
+
+
 def test_the_trace_passes_every_rule_that_applies(tmp_path):
     path = tmp_path / "trace.json.gz"
     report, checked = profiled(busy_job, trace=path), check_trace(path)

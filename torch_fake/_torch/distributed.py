@@ -13,7 +13,7 @@ _C: Any = torch._C
 
 
 class Collective(NamedTuple):
-    """What a `c10d` operator does. Its schema does not say which tensors it writes."""
+    """What an operator does. A `c10d` schema does not say which tensors it writes."""
 
     kind: str
     sent: str | None
@@ -45,6 +45,29 @@ COLLECTIVES = {
     "monitored_barrier_": Collective("barrier", None, None),
 }
 
+# Observers see these only with symbolic sizes, where their own kernels cannot run. Each receives what it returns.
+_FUNCTIONAL = {
+    name: Collective(kind, sent, "result")
+    for kind, sent, names in [
+        ("all_reduce", "input", "all_reduce all_reduce_"),
+        ("all_reduce", "inputs", "all_reduce_coalesced all_reduce_coalesced_"),
+        ("reduce", "input", "reduce"),
+        ("broadcast", "input", "broadcast broadcast_"),
+        ("all_gather", "input", "all_gather_into_tensor all_gather_into_tensor_out"),
+        ("all_gather", "inputs", "all_gather_into_tensor_coalesced"),
+        ("reduce_scatter", "input", "reduce_scatter_tensor reduce_scatter_tensor_out"),
+        ("reduce_scatter", "inputs", "reduce_scatter_tensor_coalesced"),
+        ("gather", "input", "gather"),
+        ("scatter", "input", "scatter"),
+        ("all_to_all", "input", "all_to_all_single shard_dim_alltoall"),
+        ("send", "tensor", "isend"),
+        ("send", "tensors", "batch_p2p_ops"),
+        ("recv", None, "irecv"),
+    ]
+    for name in names.split()
+}
+_TABLES = {"c10d": COLLECTIVES, "_c10d_functional": _FUNCTIONAL, "_dtensor": _FUNCTIONAL}
+
 
 class Exchange(NamedTuple):
     """One call of a collective."""
@@ -55,20 +78,35 @@ class Exchange(NamedTuple):
     received: list[Tensor]
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Any:
         """The size of the message as NCCL's benchmarks count it: the larger of the two sides."""
-        return max(sum(tensor.numel() * tensor.itemsize for tensor in side) for side in (self.sent, self.received))
+        sent, received = (sum(each.numel() * each.itemsize for each in side) for side in (self.sent, self.received))
+        return torch.sym_max(sent, received)
+
+
+def collective_of(func: OpOverload) -> Collective | None:
+    """Of a `c10d` operator or a functional one."""
+    return _TABLES.get(func.namespace, {}).get(func.overloadpacket.__name__)
 
 
 def is_collective(func: OpOverload) -> bool:
-    return func.namespace == "c10d" and func.overloadpacket.__name__ in COLLECTIVES
+    """Whether it is in `COLLECTIVES`."""
+    return func.namespace == "c10d" and collective_of(func) is not None
 
 
-def exchange_of(func: OpOverload, arguments: Mapping[str, Any]) -> Exchange:
-    """`arguments` are the call's, by name."""
-    kind, sent, received = COLLECTIVES[func.overloadpacket.__name__]
-    group = _C._distributed_c10d.ProcessGroup.unbox(arguments["process_group"])
-    return Exchange(kind, group, *(tree_leaves(arguments[name]) if name else [] for name in (sent, received)))
+def exchange_of(func: OpOverload, arguments: Mapping[str, Any], result: Any = None) -> Exchange:
+    """`arguments` are the call's, by name. Only a functional collective needs its result."""
+    kind, sent, received = _TABLES[func.namespace][func.overloadpacket.__name__]
+    values = {**arguments, "result": result}
+    group = _process_group(values.get("process_group", values.get("group_name")))
+    return Exchange(kind, group, *(tree_leaves(values[name]) if name else [] for name in (sent, received)))
+
+
+def _process_group(handle: Any) -> Any:
+    """An operator gets its group by name, in the dispatcher's wrapping, or as it is."""
+    if isinstance(handle, str):
+        return _C._distributed_c10d._resolve_process_group(handle)
+    return _C._distributed_c10d.ProcessGroup.unbox(handle) if isinstance(handle, torch.ScriptObject) else handle
 
 
 def run_own_kernel(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -87,7 +125,7 @@ def name_backend(group: Any, backend: str) -> None:
 
 def fake_backend_for(backend: str) -> str:
     """The fake backend, on the devices that the real one serves."""
-    import torch.testing._internal.distributed.fake_pg
+    import torch.testing._internal.distributed.fake_pg  # registers it
 
     c10d: Any = torch.distributed.distributed_c10d
     return ",".join(f"{device}:fake" for device in c10d.BackendConfig(backend).get_device_backend_map())

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torch_fake._torch.distributed import collective_of, exchange_of
 from torch_fake._torch.memory import tf32_allowed
-from torch_fake.analysis.collectives import Collective, collective_kind, describe_collective
 from torch_fake.analysis.flops import count_flops
+from torch_fake.analysis.messages import Message
 from torch_fake.analysis.quantities import Quantity, Tally
 from torch_fake.analysis.schedule import Schedule
 from torch_fake.analysis.sites import Sites
@@ -88,8 +89,8 @@ class Work(Listener):
         if op.name == "copy_" and getattr(args[1], "is_cuda", False):
             gpu = args[1].device.index  # a copy runs on its source's stream
         try:
-            if kind := collective_kind(op):
-                return self._sending(op, describe_collective(kind, op, args, kwargs, result), gpu)
+            if collective_of(op.func) is not None:
+                return self._sending(op, Message.of(exchange_of(op.func, op.named(args, kwargs), result)), gpu)
             flops = self._flops(op, args, kwargs, result)
             launch = None if gpu is None else self._launching(op, args, kwargs, result, flops, gpu)
         except UnboundedSize:
@@ -147,7 +148,7 @@ class Work(Listener):
             return family, memcpy(name, seconds * MICROSECONDS, shapes, nbytes, upload=upload, pinned=pinned)
         return family, Kernel(name, f"{family.replace(' ', '_')}::{call.name}", seconds * MICROSECONDS, shapes)
 
-    def _sending(self, op: Operator, sent: Collective, gpu: int | None) -> Hook:
+    def _sending(self, op: Operator, sent: Message, gpu: int | None) -> Hook:
         size = len(sent.ranks)
         seconds = collective_seconds(self.machine.preset, sent.kind, sent.nbytes, size, nodes=sent.nodes)
         microseconds = 0.0 if gpu is None else seconds * MICROSECONDS

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from torch_fake.analysis.collectives import Collective
+    from torch_fake.analysis.messages import Message
     from torch_fake.cuda.listeners import Stream
     from torch_fake.cuda.presets import GpuPreset
 
@@ -53,7 +53,7 @@ def memcpy(
     return Kernel(op, name, microseconds, shapes, "gpu_memcpy", details)
 
 
-def collective_kernel(op: str, microseconds: float, sent: Collective) -> Kernel:
+def collective_kernel(op: str, microseconds: float, sent: Message) -> Kernel:
     dtype = str(sent.dtype).removeprefix("torch.")
     details = {
         "Collective name": sent.kind.replace("all_reduce", "allreduce"),
