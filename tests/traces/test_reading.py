@@ -7,6 +7,7 @@ import threading
 import tracemalloc
 
 import pytest
+from capped import within_caps
 from traces.trace_builders import CAUSALITY, call, check, event, kernel, sound_events, write
 
 from torch_fake.traces import TraceError, check_trace, validate_trace
@@ -103,7 +104,6 @@ NOT_A_TRACE = {
     "two traces": (DATA + DATA, "trailing garbage"),
     "bad syntax": (DATA.replace(b'"gemm"', b"gemm"), 'after 1 event.*"name": gemm'),
     "lone surrogate": (DATA.replace(b"gemm", rb"\udc80"), "invalid JSON"),
-    "deep": (b"[" * 200_000 + b"]" * 200_000, "nests more than 1000"),
     "bad time": (with_event(ts="soon"), "event 2 .'gemm'. is malformed.*'soon'"),
     "no time": (with_event(ts=None), '"ts" and "dur" must be numbers'),
     "nan time": (with_event(dur=float("nan")), '"ts" and "dur" must be numbers'),
@@ -123,6 +123,28 @@ def test_bad_input_gets_one_line_with_the_file_and_the_cause(tmp_path, form):
     assert re.search(cause, message)
     assert message.isprintable()
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+DEEP = b"[" * 100_000 + b"]" * 100_000
+PAST_A_LIMIT = {
+    "deep": (lambda: DEEP, "nests more than 1000"),
+    "deep in one chunk": (lambda: b'{"a": "%s", "b": %s}' % (b"x" * 3_000_000, DEEP), "nests more than 1000"),
+    "deep after events": (lambda: DATA.replace(b'"x"', b'{"a":' * 100_000), "nests more than 1000"),
+    "long number": (lambda: DATA.replace(b'"x"', b"1" * 5000), "more than 1000 digits"),
+    "unescaped quote": (lambda: DATA.replace(b"gemm", b'ge"mm') + b" " * 100_000_000, "invalid JSON"),
+}
+
+
+@pytest.mark.parametrize("form", PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_under_caps(tmp_path, form):
+    make, cause = PAST_A_LIMIT[form]
+    (path := tmp_path / "bad.json.gz").write_bytes(gzip.compress(make(), 1))
+
+    def refuse():
+        with pytest.raises(TraceError, match=cause):
+            check_trace(path)
+
+    within_caps(refuse, mebibytes=64, cpu_seconds=3)
 
 
 def test_the_number_of_events_is_right_after_a_second_pass(tmp_path):

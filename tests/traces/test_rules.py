@@ -242,7 +242,9 @@ def test_ranks_merged_into_one_file_raise_no_false_alarm(tmp_path):
         {**kernel(10, 60, dur=900), "pid": 1000},
         call(11, 70, "cudaMalloc", pid=101),
     ]
-    assert check(tmp_path, sound_events() + other_rank).violations == []
+    report = check(tmp_path, sound_events() + other_rank)
+    assert report.violations == []
+    assert report.rules[CAUSALITY].skipped == {"several processes use the id": 2}
 
 
 class TestOwnRules:

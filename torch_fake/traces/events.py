@@ -160,7 +160,7 @@ class _Builder:
                     self._add_collective(event, args)
                 elif "Sequence number" in args or "seq_num" in args:
                     self._add_autograd_op(event, name, args)
-            except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            except (TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
                 raise TraceError(path, f"event {count:,} ({event.get('name')!a:.80}) is malformed: {error}") from None
         return self._finish(count)
 

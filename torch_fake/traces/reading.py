@@ -2,9 +2,11 @@
 
 import gzip
 import io
+import itertools
 import os
 import re
 import zlib
+from array import array
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -15,9 +17,13 @@ RawEvent = dict[str, Any]
 
 # ijson's memory grows with the square of the depth.
 MAX_NESTING = 1000
+# ijson crashes on an integer that Python refuses as too long. Wherever a chunk ends, such a one has this many in one.
+MAX_DIGITS = 1000
 
 _CHUNK = 1 << 13
 _LARGEST_CHUNK = 1 << 22
+_BRACKETS_TO_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)) - set(b"[{]}"))
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _GZIP_MAGIC = b"\x1f\x8b"
 _EMPTY_EVENT_LIST = re.compile(rb'"traceEvents"\s*:\s*\[\s*\]')
 # The profiler copies Python frame names into the file unescaped, stray control characters included.
@@ -82,6 +88,7 @@ class _Reader:
         self._has_event_list = self._chunk.startswith(b"[")
         yielded_before = self.items_read
         self.items_read = self._items_at_last_read = self._nesting = 0
+        self._nesting_after(self._chunk)
         items = ijson.items(self, "item" if self._has_event_list else "traceEvents.item", use_float=strict)
         for item in items:
             self.items_read += 1
@@ -114,10 +121,16 @@ class _Reader:
         # ijson scans an unfinished string anew with each chunk, so chunks double to stay linear.
         chunk = self._next_chunk(min(2 * len(self._chunk) + 1, _LARGEST_CHUNK))
         self._has_event_list = self._has_event_list or bool(_EMPTY_EVENT_LIST.search(self._chunk + chunk))
-        self._nesting += _levels_opened(self._chunk)
-        if self._nesting + max(_levels_opened(chunk), 0) > MAX_NESTING:
-            raise TraceError(self._path, f"not a Chrome trace: it nests more than {MAX_NESTING} levels deep")
+        self._nesting = self._nesting_after(self._chunk)
+        self._nesting_after(chunk)
         return chunk
+
+    def _nesting_after(self, chunk: bytes) -> int:
+        """Refuses a chunk that goes too deep. Counting all brackets is slow, so it is left out while events come."""
+        steps = array("b", chunk.translate(*_BRACKETS_TO_STEPS))
+        if max(itertools.accumulate(steps, initial=self._nesting)) > MAX_NESTING:
+            raise TraceError(self._path, f"not a Chrome trace: it nests more than {MAX_NESTING} levels deep")
+        return self._nesting + sum(steps)
 
     def _first_chunk(self) -> bytes:
         while chunk := self._next_chunk(_CHUNK):
@@ -135,11 +148,9 @@ class _Reader:
         while _UNFINISHED_VALUE.search(text[-32:]) and (more := self._text.read(16)):
             text += more
         chunk = text.encode().translate(_CONTROLS_TO_SPACES)
+        if b"0" * (MAX_DIGITS + 1) in chunk.translate(_DIGITS_TO_ZEROS):
+            raise TraceError(self._path, f"not a Chrome trace: it has a number of more than {MAX_DIGITS} digits")
         return _NON_FINITE.sub(rb'":"\1"', chunk)
-
-
-def _levels_opened(chunk: bytes) -> int:
-    return chunk.count(b"[") + chunk.count(b"{") - chunk.count(b"]") - chunk.count(b"}")
 
 
 def _syntax_fault(error: Exception, reader: _Reader) -> str:

@@ -32,8 +32,8 @@ def _check_gpu_kernel_causality(trace: Trace) -> Iterator[Verdict]:
                 f"GPU {_describe_work(work)} starts at ts={_us(work.start)}, {_us(launch.start - work.start)} us "
                 f"before its {_plain(launch.name)} at ts={_us(launch.start)}"
             )
-        else:
-            yield None
+        else:  # the earliest call with the id may be another process's
+            yield _AMBIGUOUS if work.correlation in trace.ambiguous_ids else None
 
 
 @register_rule
