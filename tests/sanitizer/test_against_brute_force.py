@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import torch
 from hypothesis import given, settings
@@ -93,3 +94,10 @@ def races_by_sanitizer(program):
 @given(st.lists(st.one_of(accesses, orderings), min_size=6, max_size=25))
 def test_vector_clocks_agree_with_the_happens_before_graph(program):
     assert races_by_sanitizer(program) == races_by_graph(program)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.one_of(accesses, accesses, orderings), min_size=10, max_size=25))
+def test_so_do_histories_that_are_long_enough_to_be_pruned_and_indexed(program):
+    with mock.patch("torch_fake.sanitizer.history._PRUNE_AT", 0):
+        assert races_by_sanitizer(program) == races_by_graph(program)

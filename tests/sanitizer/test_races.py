@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from capped import within_caps
 from torch import cuda, nn
 
 from torch_fake import FakeTensorMode
@@ -221,6 +222,33 @@ def test_enabling_covers_modes_entered_later_until_it_is_disabled():
     with FakeTensorMode():
         read_after_write(fixed=False)
     assert len(sanitizer.errors) == 1
+    (second := enable_cuda_sanitizer()).disable()
+    assert second.errors == []
+
+
+def interleaved_strides(side):
+    x = torch.empty(2**34, device="cuda")
+    x[::4].zero_()
+    with cuda.stream(side):
+        x[1::6].zero_()
+
+
+def many_elements(side):
+    x = torch.empty(20_000, device="cuda")
+    for column in range(10_000):
+        x[2 * column].zero_()
+    with cuda.stream(side):
+        for column in range(10_000):
+            x[2 * column + 1].zero_()
+
+
+@pytest.mark.parametrize("program", [interleaved_strides, many_elements])
+def test_disjoint_views_are_told_apart_under_caps(program):
+    def check():
+        with CUDASanitizer():
+            program(cuda.Stream())
+
+    within_caps(check, cpu_seconds=15)
 
 
 @pytest.mark.parametrize(("wait", "status"), [("pass", 1), ("torch.cuda.synchronize()", 0)])

@@ -72,5 +72,8 @@ _process_wide = CUDASanitizer()
 
 def enable_cuda_sanitizer() -> CUDASanitizer:
     """Check the current mode and all later ones, until `disable()` is called on the result."""
+    global _process_wide
+    if _process_wide.attach not in ON_ENTRY:
+        _process_wide = CUDASanitizer()  # without the races that an earlier one found
     _process_wide.enable()
     return _process_wide

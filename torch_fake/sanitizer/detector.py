@@ -19,7 +19,8 @@ from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator, operator_for
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.sanitizer.clocks import Clocks
-from torch_fake.sanitizer.history import AddressMap, History
+from torch_fake.sanitizer.history import History
+from torch_fake.sanitizer.ranges import RangeMap
 from torch_fake.sanitizer.regions import Region
 from torch_fake.sanitizer.reports import Access, Allocation, Stack, UnsynchronizedAccessError, user_stack
 from torch_fake.sanitizer.uses import Use, uses_of
@@ -33,7 +34,7 @@ class Detector(Listener):
     def __init__(self, machine: Machine, report: Report) -> None:
         self.machine, self.report = machine, report
         self.clocks = Clocks()
-        self._addresses: defaultdict[int, AddressMap] = defaultdict(AddressMap)
+        self._addresses: defaultdict[int, RangeMap[History]] = defaultdict(RangeMap)  # by GPU
         self._lock = threading.RLock()
 
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
@@ -93,7 +94,8 @@ class Detector(Listener):
             history = History(
                 self, block, Allocation(self.machine.stream_with_id(block.stream, device.index), allocated_at)
             )
-            self._addresses[device.index].claim(block.address, block.address + block.requested, history)
+            for freed in self._addresses[device.index].cover(block.address, block.address + block.requested, history):
+                history.inherit(freed)
         contents.accesses = history
         return history
 

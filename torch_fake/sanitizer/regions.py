@@ -49,8 +49,11 @@ def _reaches(target: int, steps: Steps) -> bool:
     """Whether some choice of indices adds up to `target`."""
     if not steps:
         return target == 0
-    if target % math.gcd(*(step for step, _ in steps)):
-        return False
+    divisor = 0
+    for count, (step, _) in enumerate(steps, 1):
+        divisor = math.gcd(divisor, step)
+        if target % divisor > extent(steps[count:]):  # the narrower strides must make up the remainder
+            return False
     (step, last), rest = steps[0], steps[1:]
     least, most = max(0, -((extent(rest) - target) // step)), min(last, target // step)
     return any(_reaches(target - step * index, rest) for index in range(least, most + 1))
