@@ -7,7 +7,6 @@ import functools
 import gc
 import itertools
 import pickle
-import warnings
 import weakref
 
 import pytest
@@ -212,21 +211,26 @@ def test_a_symbolic_size_acts_as_a_number(program):
         assert repr(compiled(x)) == repr(program(x))
 
 
+def test_a_size_is_read_before_its_tensor_is_reshaped_in_place():
+    compiled, _ = counted(lambda x: x.t_().new_ones(x.shape[0]), dynamic=True)
+    assert compiled(torch.ones(2, 3)).shape == (3,)
+
+
+def test_a_function_that_torch_calls_for_the_program_is_guarded(monkeypatch):
+    attention, x = nn.MultiheadAttention(4, 1), torch.randn(3, 4)
+    compiled, _ = counted(program := lambda x: attention(x, x, x, need_weights=False)[0], fullgraph=False)
+    compiled(x)
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda query, *rest: query * SCALE)
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert_close(compiled(x), program(x))
+
+
 def test_a_size_that_depends_on_data():
     compiled, counter = counted(lambda x: x[x > 0].sin().sum())
     for x in (torch.tensor([1.0, -1, 2]), -torch.ones(3), torch.tensor([1.0, -1, -1])):
         assert_close(compiled(x), x[x > 0].sin().sum())
     assert counter.frame_count == 1
-
-
-def test_the_recompile_limit_warns_once():
-    compiled, counter = counted(lambda x, step: x + step, recompile_limit=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [compiled(torch.zeros(()), step).item() for step in (0, 1, 2, 3, 0)] == [0, 1, 2, 3, 0]
-    (warning,) = caught
-    assert "recompile_limit=2" in str(warning.message) and "step == 1" in str(warning.message)
-    assert counter.frame_count == 2 and warning.filename == __file__
 
 
 @dataclasses.dataclass

@@ -63,6 +63,31 @@ def recovers(x, state):
         return x
 
 
+def looks_up(x, state):
+    try:
+        return state.weight[(x * 3).long()]
+    except Exception:
+        return x
+
+
+def divides(x, state):
+    with contextlib.suppress(RuntimeError):
+        return 1 // x.long()
+
+
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except torch.linalg.LinAlgError:
+        pass
+
+
+def factorises(x, state):
+    with forgiving():
+        return torch.linalg.cholesky(x.diag())
+
+
 def cleans_up(x, state):
     try:
         return x * x.sum().item()
@@ -98,7 +123,7 @@ def rebinds_data(x, state):
 
 PROGRAMS = [
     branches, prints, counts, keeps, generates, catches, recovers, cleans_up, seeds, switches, differentiates, hooks,
-    rebinds_data,
+    rebinds_data, looks_up, divides, factorises,
     lambda x, state: x * random.random(),
     lambda x, state: F.triplet_margin_with_distance_loss(x, x, x, distance_function=lambda a, b: counts(a, state)),
     lambda x, state: state.log.append(x.sin()),
@@ -193,6 +218,22 @@ def test_only_the_path_with_the_effect_runs_eagerly(capsys):
     for size, verbose in ((2, True), (3, True), (3, False), (3, True)):
         compiled(torch.ones(size), verbose)
     assert counter.frame_count == 1 and capsys.readouterr().out == "hello\n" * 3
+
+
+def test_a_handler_that_no_operator_can_reach_leaves_the_graph_whole():
+    def program(x):
+        try:
+            scale = {}["scale"]
+        except Exception:
+            scale = 2
+        try:
+            return layer(x * scale)
+        except KeyError:
+            return x
+
+    layer, x = nn.Linear(2, 2), torch.randn(2)
+    layer.register_forward_hook(lambda module, inputs, output: F.normalize(output, dim=0))
+    assert_close(torch_fake.compile(program, backend="eager", fullgraph=True)(x), program(x))
 
 
 def test_frames_without_tensors_are_skipped():

@@ -1,5 +1,6 @@
 """The watcher, without torch or pytest, so that any Python can run this file as a script."""
 
+import abc
 import collections
 import contextlib
 import contextvars
@@ -417,18 +418,54 @@ def test_long_arguments_are_followed():
     assert again() is None
 
 
-def test_the_classes_that_a_function_catches():
-    def bare():
-        try:
-            raise KeyError
-        except (OSError, dataclasses.FrozenInstanceError):
-            pass
-        except:  # noqa: E722
-            pass
+def test_the_classes_that_are_caught_at_each_place():
+    def here():
+        frame = sys._getframe(1)
+        return bytecode.read(frame.f_code).caught.get(frame.f_lasti, set())
 
-    assert {"OSError", "FrozenInstanceError", "Exception"} <= bytecode.read(bare.__code__).caught
-    assert bytecode.read(after_an_error.__code__).caught == {"KeyError"}
-    assert not bytecode.read(cleans_up.__code__).caught | bytecode.read(in_a_with_block.__code__).caught
+    def nested():
+        yield here()
+        try:
+            with contextlib.nullcontext():
+                try:
+                    yield here()
+                    raise OSError
+                except (OSError, dataclasses.FrozenInstanceError):
+                    yield here()
+                except:  # noqa: E722
+                    pass
+                finally:
+                    yield here()
+        except KeyError as error:
+            raise ValueError from error
+        yield here()
+
+    inner = {"OSError", "FrozenInstanceError", "BaseException", "KeyError"}
+    assert list(nested()) == [set(), inner, {"KeyError"}, {"KeyError"}, set()]
+
+
+def test_truth_hashes_and_virtual_subclasses_are_guarded():
+    class Plain:
+        pass
+
+    class Interface(abc.ABC):  # noqa: B024
+        pass
+
+    value = Plain()
+    assert remember(lambda v: hash(v), value)(Plain()) is None
+    is_true, is_one = remember(lambda v: 1 if v else 0, value), remember(lambda v: isinstance(v, Interface), value)
+    assert (is_true(value), is_one(value)) == ([1], [False])
+    Plain.__len__ = lambda self: 0
+    Interface.register(Plain)
+    assert (is_true(value), is_one(value)) == (None, None)
+
+
+def test_each_value_of_a_large_table_is_guarded():
+    table = {str(index): index for index in range(1000)}
+    again = remember(lambda: sum(table.values()))
+    assert again() == [sum(range(1000))]
+    table["500"] = 0
+    assert again() is None
 
 
 def test_depths_stay_within_what_the_compiler_reserved():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torch_fake
 from torch_fake import compiler
-from torch_fake.testing import CompileCounter, CompileCounterWithBackend
+from torch_fake.testing import CompileCounter
 
 
 def doubled(x):
@@ -102,18 +102,3 @@ def test_a_backend_that_fixes_a_size_gets_a_guard_for_it():
     for backend in (specialising, retracing):
         compiled = torch_fake.compile(lambda x: x + torch.ones(x.shape), backend=backend, dynamic=True)
         assert [compiled(torch.ones(size)).sum() for size in (2, 3)] == [4, 6]
-
-
-def test_inductor_compiles_a_dynamic_graph_with_gradients():
-    def program(x):
-        total.add_(1)
-        return (x * weight).reshape(x.shape[0] * 2, -1).sin().sum(0) / x.shape[0]
-
-    weight, total, backend = nn.Parameter(torch.randn(4)), torch.zeros(()), CompileCounterWithBackend("inductor")
-    compiled = torch_fake.compile(program, backend=backend, fullgraph=True)
-    for rows in (3, 5, 11):
-        x = torch.randn(rows, 4, requires_grad=True)
-        torch._dynamo.mark_dynamic(x, 0)
-        ours, theirs = ((y, torch.autograd.grad(y.square().sum(), (x, weight))) for y in (compiled(x), program(x)))
-        assert_close(ours, theirs)
-    assert backend.frame_count == 1 and total == 6

@@ -1,7 +1,9 @@
 import copy
 import inspect
 import operator
+import pickle
 import random
+import types
 
 import pytest
 import torch
@@ -97,8 +99,59 @@ def test_no_value_of_an_input_and_no_draw_is_baked_in():
             trace(program, known)
     with pytest.raises(UnsupportedFakeTensorException, match=r"torch\.stack"):
         trace(lambda x: torch.tensor([x[0], captured]), known)
-    with pytest.warns(UserWarning, match="random module"):
+    with pytest.raises(UnsupportedFakeTensorException, match="would hold this one draw"):
         trace(lambda x: x * random.random(), known)
+
+
+def test_a_draw_from_numpy_is_refused():
+    numpy = pytest.importorskip("numpy")
+    with pytest.raises(UnsupportedFakeTensorException, match="would hold this one draw"):
+        trace(lambda x: x * numpy.random.rand(), torch.ones(2))
+
+
+def test_a_module_that_a_function_calls_is_left_alone():
+    model = Net()
+    trace(lambda x: model(x), torch.randn(3, 4))
+    assert not hasattr(model, "last") and not nn.modules.module._has_any_global_hook()
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "good", "bad", "message"),
+    [
+        (None, (3, 3), (4, 4), r"traced with the sizes \[3\] in x, and cannot take \[4\]"),
+        ([{0: "n"}, {0: "n"}], (5, 5), (2, 2), r"traced with n > 2 .*test_trace.py.*cannot take n = 2"),
+        ([{0: "n"}, {0: "n"}], (5, 5), (5, 4), r"the sizes \[n\] in y"),
+    ],
+)
+def test_sizes_that_the_graph_does_not_hold_for_are_refused(dynamic, good, bad, message):
+    def program(x, y):
+        return x.sum() / y.shape[0] * (1 if x.shape[0] > 2 else -1)
+
+    graph = trace(program, torch.ones(3), torch.ones(3), dynamic=dynamic)
+    assert graph(*map(torch.ones, good)) == 1
+    with pytest.raises(ValueError, match=message):
+        graph(*map(torch.ones, bad))
+
+
+def test_arguments_that_the_graph_would_ignore_are_refused():
+    def program(terms, mask, options):
+        total = sum(terms) * options.weight
+        return total if mask is None else total * mask
+
+    x, options = torch.ones(2), types.SimpleNamespace(weight=torch.ones(2))
+    graph = trace(program, [x, x], None, options)
+    assert graph([x, x], None, options).tolist() == [2, 2]
+    other = types.SimpleNamespace(weight=x + 1e-6)
+    for arguments in (([x, x], x, options), ([x, x, x], None, options), ([x, x], None, other)):
+        with pytest.raises(ValueError, match="trace it again"):
+            graph(*arguments)
+
+
+def test_a_graph_can_be_copied_pickled_and_traced_again():
+    graph, x = trace(lambda x: x / x.shape[0], torch.ones(3), dynamic=True), torch.ones(4)
+    retraced = trace(graph, x, dynamic=True), torch.fx.symbolic_trace(nn.Sequential(graph))
+    for each in (copy.deepcopy(graph), pickle.loads(pickle.dumps(graph)), *retraced):
+        assert_close(each(x), x / 4)
 
 
 def test_a_literal_is_fresh_in_every_run():
@@ -127,6 +180,8 @@ def test_symbolic_fakes_and_sizes_as_arguments():
         x = torch.empty(2 * n + 1)
     graph = trace(lambda x, m: x.new_ones((x.shape[0] - 1) // 2, m), x, m)
     assert graph(torch.empty(11), 2).shape == (5, 2)
+    with pytest.raises(ValueError, match=r"2\*n \+ 1"):
+        graph(torch.empty(10), 2)
 
 
 def test_sizes_from_data_are_checked_when_the_graph_runs():
@@ -230,7 +285,19 @@ def test_gradients_stop_where_the_program_stops_them():
         return (Doubled.apply(x) * scale).sum()
 
     x = torch.randn(3, requires_grad=True)
-    assert_close(torch.autograd.grad(trace(program, x)(x), x), torch.autograd.grad(program(x), x))
+    assert_close(torch.autograd.grad(trace(program, x).forward(x), x), torch.autograd.grad(program(x), x))
+
+
+def test_gradients_that_would_miss_a_functions_own_backward_are_refused():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    x = torch.randn(3, requires_grad=True)
+    output = trace(lambda x: Rounded.apply(x).sum(), x)(x)
+    assert output == x.round().sum()
+    with pytest.raises(UnsupportedOperatorException, match="Rounded but not its backward"):
+        output.backward()
 
 
 def test_switches_come_back_after_an_error():

@@ -1,6 +1,7 @@
-"""The private names that graph capture needs."""
+"""The private names that graph capture needs. tests/compiler/test_compiler_workarounds.py says why."""
 
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch.autograd.function import Function, _SingleLevelFunction
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.nn.modules import module as _module
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 _C: Any = torch._C
 
@@ -20,9 +22,8 @@ FunctionBase: Any = Function if vars(Function)["apply"] is apply_function else _
 # Off inside a `Function`'s forward and in inference mode, but not under `no_grad`.
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 DisableAutocast = _C._DisableAutocast
-dispatch_keys = _C._dispatch_keys
-next_sequence_number = _C._autograd._get_sequence_nr
-running_backward_node = _C._current_autograd_node
+is_transformed = _C._functorch.is_functorch_wrapped_tensor
+without_top_dispatch_mode = _pop_mode_temporarily
 
 CALL_MODULE = torch.nn.Module._call_impl.__code__
 ENTER_MODULE = torch.nn.Module._wrapped_call_impl.__code__
@@ -101,7 +102,19 @@ def interception(own_modes: int) -> str | None:
 
 def aot_compilations() -> str:
     """Changes whenever AOTAutograd compiles a graph."""
-    return repr(getattr(sys.modules.get("torch._functorch.aot_autograd"), "AOT_COUNTER", "count(0)")).strip("'")
+    return repr(getattr(sys.modules.get("torch._functorch.aot_autograd"), "AOT_COUNTER", itertools.count()))
+
+
+def add_call(graph: torch.fx.Graph, target: Any, args: Any, kwargs: Any, name: str) -> torch.fx.Node:
+    """`create_node` would search the arguments with a pytree first."""
+    node = graph.create_node("call_function", target, name=name)
+    node._update_args_kwargs(args, kwargs)
+    return node
+
+
+def flat_inputs(program: Any, args: Any, kwargs: Any) -> Any:
+    """What the graph of an `ExportedProgram` takes for a call of the module that was exported."""
+    return program._graph_module_flat_inputs(args, kwargs)
 
 
 def use_structures(graph: torch.fx.Graph, names: list[str], inputs: Any, outputs: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _pop_mode_temporarily
 
+from torch_fake._torch.compiler import without_top_dispatch_mode
 from torch_fake.compiler.graphs import GraphBuilder
 from torch_fake.compiler.recorder import Recorder, Slot
 from torch_fake.compiler.session import Session
@@ -38,7 +38,7 @@ class _Branch(Recorder):
 
 def record_cond(session: Session, predicate: Any, sides: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
     inputs: dict[int, Tensor] = {}
-    with _pop_mode_temporarily() as outer:
+    with without_top_dispatch_mode() as outer:
         branches, results = [_Branch(session, outer, inputs) for _ in sides], []
         for branch, side in zip(branches, sides, strict=True):
             with branch, session:

@@ -135,6 +135,8 @@ class Frame:
         if not self._has_warned:
             self._has_warned = True
             problem = f"{name_of_frame(target)} has reached recompile_limit={self.options.recompile_limit}"
+            if len(self.entries) < self.options.recompile_limit:
+                problem = f"{name_of_frame(target)} has given no graph for {_MAX_EAGER_ENTRIES} kinds of calls"
             warnings.warn(f"{problem}, and runs eagerly where no graph fits. The last reason: {reason}", stacklevel=5)
 
     def _add_eager(self, entry: Entry, target: Any, args: Args, kwargs: Kwargs) -> Entry:

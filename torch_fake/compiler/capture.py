@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from torch_fake._torch.compiler import apply_function
+from torch_fake._torch.compiler import CALL_MODULE, apply_function
+from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake._torch.symbolic import recorded_assertions
 from torch_fake.compiler.frames import access
 from torch_fake.compiler.frames.results import ResultBuilder
@@ -31,10 +33,11 @@ from torch_fake.engine.tensor import FakeTensor
 
 ChooseDimensions = Callable[[str, Tensor], list[int]]
 
-# The operators that fail on some values, and the errors that a program would catch for them.
-_FAIL_ON_DATA = {
-    ("_linalg_check", "linalg_", "cholesky", "_assert", "multinomial"): {"Exception", "RuntimeError", "LinAlgError"},
-    ("index", "gather", "scatter", "embedding", "take", "nll_loss"): {"IndexError", "RuntimeError"},
+# An operator can fail on some values or run out of memory, but raises none of these built-in errors for that.
+_NEVER_RAISED = {
+    name
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and not issubclass(RuntimeError, cls) and not issubclass(IndexError, cls)
 }
 
 
@@ -112,7 +115,7 @@ class Capture(Session):
         source = self.world.sources.get(id(tensor))
         if source is None:
             raise Unsupported("the frame uses a tensor that it got from code that cannot be watched")
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if isinstance(tensor, FakeTensor) and tensor._meta.symbolic:
                 raise Unsupported(f"{source.label} has symbolic sizes")
             dims = self._choose_dimensions(source.label, tensor)
@@ -141,14 +144,18 @@ class Capture(Session):
             raise Unsupported("the frame's course depends on the values in a tensor")
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             raise Unsupported("the frame draws from a generator of its own")
-        for families, errors in _FAIL_ON_DATA.items():
-            if op.family.startswith(families) and self.watcher.may_catch(errors):
-                raise Unsupported(f"{op.name} can fail on some values, and the frame may catch that")
+        if not op.is_view:
+            self._require_uncaught(op.name)
         if torch.is_inference_mode_enabled() != self._started_in_inference:
             raise Unsupported("the frame switches inference mode")
         if torch.is_grad_enabled() != self.recorder.detaches:
             self._check_switched_gradients(op, args, kwargs)
         self.policy.has_symbols |= any(each._meta.symbolic for each in tensors_in((result,)))
+
+    def _require_uncaught(self, name: str) -> None:
+        """A graph's error would pass the program's `except`. That of `Module` only raises it again."""
+        if caught := self.watcher.caught(ignoring=CALL_MODULE) - _NEVER_RAISED:
+            raise Unsupported(f"{name} may fail when it runs, and the frame would catch that as {min(caught)}")
 
     def _check_switched_gradients(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
         """A graph can leave gradients out by detaching, and that is all."""
@@ -162,6 +169,7 @@ class Capture(Session):
         args, needs_backward = self._prepare_function(function, args, kwargs)
         if not needs_backward:
             return super().apply(function, args, kwargs)
+        self._require_uncaught(function.__name__)
         with self.recorder.paused():
             result = apply_function.__get__(None, function)(*args)
             _try_backward(self._tangents_for(result))
@@ -210,7 +218,7 @@ class Capture(Session):
 
 
 def _history_of(tensor: Tensor) -> Any:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return tensor.grad_fn
 
 

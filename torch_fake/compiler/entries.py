@@ -50,9 +50,9 @@ def describe_refusal(refusal: Unsupported, target: Any) -> str:
 
 
 def eager_entry(capture: Capture, failure: str | None) -> Entry:
-    """Its guards only say when it is worth trying again."""
+    """Its guards only say when it is worth trying again, which it is not for a frame that reads too much."""
     guard_inputs(capture)
-    guards = capture.world.guards
+    guards = Guards() if capture.world.is_overfull else capture.world.guards
     return Entry(capture.switches, guards, guards.build(), None, None, failure)
 
 

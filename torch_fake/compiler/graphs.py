@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import Module, Parameter
 
-from torch_fake._torch.compiler import apply_formula
+from torch_fake._torch.compiler import add_call, apply_formula
 from torch_fake._torch.symbolic import recorded_assertions
 from torch_fake.compiler.places import Place
 from torch_fake.compiler.recorder import SYMBOLS, Record, Recorder, Slot
@@ -44,9 +44,7 @@ class GraphBuilder:
 
     def _call(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
         name = getattr(target, "overloadpacket", target).__name__
-        node = self.graph.create_node("call_function", target, name=name)
-        node._update_args_kwargs(args, kwargs)  # `create_node` would search them with a pytree first
-        return self._annotate(node, value)
+        return self._annotate(add_call(self.graph, target, args, kwargs, name), value)
 
     def placeholder(self, name: str, value: Any) -> Node:
         node = self.graph.create_node("placeholder", name)
@@ -132,11 +130,20 @@ class GraphBuilder:
     def _formula(self, expr: Any) -> Node:
         if expr not in self._sizes:
             if expr in self._readers and (expr.is_Symbol or not all(map(self._is_readable, expr.free_symbols))):
-                target, args, value = self._readers[expr]
-                self._sizes[expr] = self._call(target, args, {}, _run(target, args) if value is None else value)
+                self._sizes[expr] = self._read(*self._readers[expr])
             else:
                 self._sizes[expr] = self._solved(expr) if expr.is_Symbol else self._computed(expr, expr.free_symbols)
         return self._sizes[expr]
+
+    def _read(self, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+        """Directly after its tensor is made, whose shape a later operator may change in place."""
+        source = last = args[0]
+        while last.next.op == "placeholder":
+            last = last.next
+        with self.graph.inserting_after(last):
+            node = self._call(target, args, {}, _run(target, args) if value is None else value)
+        node.meta |= source.meta["place"].as_meta()
+        return node
 
     def _is_readable(self, symbol: sympy.Symbol) -> bool:
         return symbol in self._sizes or symbol in self._readers
@@ -154,15 +161,28 @@ class GraphBuilder:
     def _solved(self, symbol: sympy.Symbol) -> Node:
         """For a symbol that only occurs in a size such as 2*n + 1."""
         for expr in self._readers:
-            factor, rest = expr.coeff(symbol), expr.subs(symbol, 0)
-            if factor.is_Integer and factor != 0 and rest.is_Integer and expr == factor * symbol + rest:
+            if (linear := as_linear(expr)) is not None and linear.symbol == symbol:
                 node = self._formula(expr)
-                for target, number in ((operator.sub, int(rest)), (operator.floordiv, int(factor))):
+                for target, number in ((operator.sub, linear.offset), (operator.floordiv, linear.factor)):
                     node = self._call(target, (node, number), {}, _run(target, (node, number)))
                 return node
         raise UnsupportedFakeTensorException(
             f"the graph needs the size {symbol}, which is no size of its inputs. Pass it in as an argument."
         )
+
+
+class Linear(NamedTuple):
+    symbol: sympy.Symbol
+    factor: int
+    offset: int
+
+
+def as_linear(expr: Any) -> Linear | None:
+    """The parts of a size such as 2*n + 1."""
+    offset, term = expr.as_coeff_Add()
+    factor, symbol = term.as_coeff_Mul()
+    is_linear = symbol.is_Symbol and factor.is_Integer and offset.is_Integer
+    return Linear(symbol, int(factor), int(offset)) if is_linear else None
 
 
 def _run(target: Any, args: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,16 +18,21 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_fake._torch.symbolic import add_guard_only, bounds, declare_symbol, hints
 from torch_fake.engine.tensor import FakeTensor
 
+_log = logging.getLogger("torch_fake.compiler")
+
 
 def compile_with_inductor(graph: GraphModule, example_inputs: list[Tensor]) -> Callable[..., Sequence[Any]]:
-    if any(isinstance(tensor, FakeTensor) for tensor in example_inputs):
-        return graph.forward  # kernels would need real memory
     values = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    if (obstacle := _obstacle(graph, values, example_inputs)) is not None:
+        _log.info("a graph runs without Inductor: %s", obstacle)
+        return graph.forward
     ours = values[0].fake_mode.shape_env if values else ShapeEnv()
     sizes = _Sizes(ours, values)
     mode = TorchFakeMode(shape_env=sizes.env, allow_non_fake_inputs=True, static_shapes=True)
     with mode:
-        fakes = _stand_ins(values, example_inputs, graph.meta["written_inputs"], sizes)
+        fakes = [
+            _stand_in(*each, sizes) for each in zip(values, example_inputs, graph.meta["written_inputs"], strict=True)
+        ]
     with tracing(TracingContext(mode)), torch._functorch.config.patch(enable_autograd_cache=False):
         compiled: Any = compile_fx(_for_inductor(graph, len(sizes.symbols)), [*sizes.symbols.values(), *fakes])
     for condition in sizes.conditions():
@@ -33,6 +40,35 @@ def compile_with_inductor(graph: GraphModule, example_inputs: list[Tensor]) -> C
     graph.meta["keeps_sizes_symbolic"] = True
     places = list(sizes.places.values())
     return lambda *inputs: compiled(*[inputs[index].size(dim) for index, dim in places], *inputs)
+
+
+def _obstacle(graph: GraphModule, values: list[FakeTensor], reals: list[Tensor]) -> str | None:
+    """Inductor takes each input for plain memory of its own. The guards keep all that is asked here as it is."""
+    if any(isinstance(real, FakeTensor) for real in reals):
+        return "its inputs are fake"
+    if any(real.is_conj() or real.is_neg() for real in reals):
+        return "an input is a conjugate or negative view"
+    if any("as_strided" in str(node.target) for node in graph.graph.nodes) and any(map(Tensor.storage_offset, reals)):
+        return "it calls as_strided, and an input has a storage offset"
+    sharing: dict[int, list[tuple[FakeTensor, Tensor]]] = {}
+    for value, real, is_written in zip(values, reals, graph.meta["written_inputs"], strict=True):
+        if is_written:
+            sharing.setdefault(real.untyped_storage()._cdata, []).append((value, real))
+    return None if all(map(_are_independent, sharing.values())) else "it writes to an input that shares its memory"
+
+
+def _are_independent(sharers: list[tuple[FakeTensor, Tensor]]) -> bool:
+    """Whether a write to one of these views of a storage leaves the values and the histories of the others alone."""
+    if len(sharers) > 1 and any(value._meta.symbolic or real.requires_grad for value, real in sharers):
+        return False
+    spans = sorted(_span_of(real) for _, real in sharers)
+    return all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def _span_of(tensor: Tensor) -> tuple[int, int]:
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 class _Sizes:
@@ -61,26 +97,13 @@ class _Sizes:
         return [guard.expr for guard in self.env.guards]
 
 
-def _stand_ins(values: list[FakeTensor], reals: list[Tensor], written: list[bool], sizes: _Sizes) -> list[Tensor]:
-    """Inputs that share memory must still do so, for a write to one to reach the other."""
-    storages = [real.untyped_storage()._cdata for real in reals]
-    bases: dict[int, Tensor] = {}
-    fakes = []
-    for value, real, storage, is_written in zip(values, reals, storages, written, strict=True):
-        shape, stride = (
-            [sizes.like(size) for size in value._meta.shape],
-            [sizes.like(step) for step in value._meta.stride],
-        )
-        with torch.inference_mode(real.is_inference()):
-            if storages.count(storage) > 1 and is_written:
-                count = real.untyped_storage().nbytes() // real.itemsize
-                base = bases.setdefault(storage, torch.empty(count, dtype=real.dtype, device=real.device))
-                fake = base.as_strided(shape, stride, real.storage_offset())
-            else:
-                fake = torch.empty_strided(shape, stride, dtype=real.dtype, device=real.device)
-            fake.requires_grad_(real.requires_grad)
-        fakes.append(fake if real.is_leaf else fake.clone())
-    return fakes
+def _stand_in(value: FakeTensor, real: Tensor, is_written: bool, sizes: _Sizes) -> Tensor:
+    shape, stride = ([sizes.like(size) for size in each] for each in (value._meta.shape, value._meta.stride))
+    with torch.inference_mode(real.is_inference()):
+        fake = torch.empty_strided(shape, stride, dtype=real.dtype, device=real.device)
+        if is_written and not real.is_leaf:  # autograd refuses a write to a leaf
+            return fake.copy_(torch.empty_like(fake, requires_grad=True))
+        return fake.requires_grad_(real.requires_grad)
 
 
 def _for_inductor(module: GraphModule, size_count: int) -> GraphModule:

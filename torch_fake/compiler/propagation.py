@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from torch_fake._torch.compiler import flat_inputs
 from torch_fake.compiler.recorder import SYMBOLS, Slot
 from torch_fake.compiler.session import Session, tracing_mode
 from torch_fake.compiler.switches import preserved_switches
@@ -32,7 +33,7 @@ def propagate(graph: GraphModule | ExportedProgram, /, *inputs: Any, **named_inp
     if isinstance(graph, GraphModule):
         module, inputs = graph, (*inputs, *_in_order(graph, len(inputs), named_inputs))
     else:
-        module, inputs = graph.graph_module, graph._graph_module_flat_inputs(inputs, named_inputs)
+        module, inputs = graph.graph_module, flat_inputs(graph, inputs, named_inputs)
     session = _Propagation(_mode_for(pytree.tree_leaves(inputs)))
     with preserved_switches():
         fakes = pytree.tree_map_only(Tensor, session.fake_for, inputs)

@@ -10,7 +10,8 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_fake._torch.compiler import is_forward_grad_enabled, next_sequence_number, running_backward_node
+from torch_fake._torch.compiler import is_forward_grad_enabled
+from torch_fake._torch.cuda import next_node_number, node_number, running_node
 from torch_fake._torch.dispatcher import DisableTorchFunction, has_kernel, real_kernels, run_composite
 from torch_fake.compiler.places import Locator, Place
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, map_tensors, tensors_in
@@ -125,11 +126,11 @@ class Recorder(TorchDispatchMode):
     def _place(self) -> Place:
         if self.place is not None:
             return self.place
-        node = running_backward_node()
+        node = running_node()
         if node is not None:
-            return (self._forward_places.get(node._sequence_nr()) or self.locator.here())._replace(is_backward=True)
+            return (self._forward_places.get(node_number(node)) or self.locator.here())._replace(is_backward=True)
         place = self.locator.here()
-        self._forward_places.setdefault(next_sequence_number() - 1, place)
+        self._forward_places.setdefault(next_node_number() - 1, place)
         return place
 
     def record(self, target: Any, args: Args, kwargs: Kwargs, result: Any, *, cuts_gradients: bool = False) -> None:

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_grad_enabled
+from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_grad_enabled, is_transformed
 from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.places import Locator
 from torch_fake.compiler.recorder import Recorder, Slot
@@ -32,6 +32,9 @@ from torch_fake.engine.values import known_value
 from torch_fake.mode import FakeTensorMode
 
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
+_OVERRIDDEN = {
+    "device", "is_cuda", "is_meta", "tolist", "numpy", "untyped_storage", "data_ptr", "__repr__", "__format__",
+}  # fmt: skip
 _READS_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -137,8 +140,7 @@ class Session(TorchFunctionMode):
         known = self.inputs.get(id(tensor))
         if known is not None:
             return known.fake
-        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        return tensor if is_transformed else self.capture(tensor)
+        return tensor if is_transformed(tensor) else self.capture(tensor)
 
     def swap(self, value: Any) -> Any:
         kind = type(value)
@@ -168,19 +170,6 @@ class Session(TorchFunctionMode):
         # `x.contiguous() is x` must hold for the program's own tensor.
         is_own = any(result is fake and fake is not given for fake, given in zip(swapped, args, strict=True))
         return self._originals[id(result)] if is_own and id(result) in self._originals else result
-
-
-_OVERRIDDEN = {
-    "device",
-    "is_cuda",
-    "is_meta",
-    "tolist",
-    "numpy",
-    "untyped_storage",
-    "data_ptr",
-    "__repr__",
-    "__format__",
-}
 
 
 def _ask_the_fake(name: str, field: str, args: Args, kwargs: Kwargs) -> Any:

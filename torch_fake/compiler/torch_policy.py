@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import _pop_mode_temporarily
 
 import torch_fake
 from torch_fake._torch import compiler as private
@@ -168,6 +167,8 @@ class TorchPolicy(Policy):
             raise Unsupported("the frame uses a symbolic size as text or as a key")
         if code is torch.nn.TransformerEncoder.forward.__code__ and _may_skip_padding(world, frame.f_locals):
             raise Unsupported("TransformerEncoder may use nested tensors here, which give zeros for the padding")
+        if frame.f_globals is vars(torch.nn.functional):
+            _guard_callees(world, code)
         return super().enter(world, frame)
 
     def is_operator(self, function: Any) -> bool:
@@ -197,7 +198,7 @@ class TorchPolicy(Policy):
         try:
             running.session = None
             private.set_function_modes([mode for mode in modes if mode is not session])
-            with _pop_mode_temporarily():
+            with private.without_top_dispatch_mode():
                 activation.push(self._outer_mode)
                 yield
         finally:
@@ -225,6 +226,18 @@ def _require_harmless(frame: types.FrameType) -> None:
         is_attribute = issubclass(type(first), (Tensor, types.ModuleType)) or code.co_name == "__torch_dispatch__"
         if not is_attribute or code.co_name in REFUSED_BY_NAME:
             raise Unsupported(f"{code.co_name} {REFUSED_BY_NAME.get(code.co_name, 'cannot be held by a graph')}")
+
+
+def _guard_callees(world: World, code: types.CodeType) -> None:
+    """Libraries replace `F.scaled_dot_product_attention` and the like, which other functions of `F` call unwatched."""
+    guards, namespace = world.guards, vars(torch.nn.functional)
+    for name in code.co_names:
+        callee = namespace.get(name)
+        if not callable(callee) or "torch_function" in name or world.policy.is_temporary(callee):
+            continue
+        if type(callee) is types.FunctionType and is_user_file(callee.__code__.co_filename):
+            raise Unsupported(f"{code.co_name} would call a replacement of torch.nn.functional.{name} unwatched")
+        guards.check(f"{guards.constant(namespace)}[{name!r}] is {guards.constant(callee)}", f"F.{name} is torch's own")
 
 
 def _may_skip_padding(world: World, local: dict[str, Any]) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import pickle
 import random
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,21 +16,22 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils import _pytree as pytree
 
 from torch_fake._torch.compiler import use_structures
 from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.branches import record_cond
-from torch_fake.compiler.frames.guards import same
+from torch_fake.compiler.contracts import Contract, leaves_by_name, refuse_gradients
 from torch_fake.compiler.graphs import GraphBuilder, attach
 from torch_fake.compiler.places import Place
 from torch_fake.compiler.recorder import SYMBOLS, Slot
-from torch_fake.compiler.session import Session, tracing_mode
+from torch_fake.compiler.session import Session, running, tracing_mode
 from torch_fake.compiler.structures import name_of_frame, open_objects, place_of, positional_names
 from torch_fake.compiler.switches import preserved_switches
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
-from torch_fake.engine.errors import UnsupportedOperatorException, describe, explain
+from torch_fake.engine.errors import UnsupportedFakeTensorException, UnsupportedOperatorException, describe, explain
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
 
@@ -58,7 +61,7 @@ def trace(
             gradient of the sum of all outputs. With "tangents" the graph takes the outputs' gradients as a list,
             after the other positional arguments.
 
-    The graph's `meta["guards"]` lists the conditions on its symbolic sizes.
+    The graph's `meta["guards"]` lists the conditions on its symbolic sizes. A call that breaks one raises.
     """
     if not callable(target) or backward not in (False, True, "tangents"):
         raise TypeError(f'trace needs a callable, and backward=True, False or "tangents": got {target!r}, {backward!r}')
@@ -68,7 +71,7 @@ def trace(
     session.recorder.detaches = torch.is_grad_enabled() and not backward
     session.takes_branches = not (backward or functionalize)
     named = dict(zip(names, args, strict=True)) | kwargs
-    with preserved_switches(), _preserved_state(target), _noting_python_randomness(target):
+    with preserved_switches(), _preserved_modules(session), _without_python_randomness(target):
         fakes = session.add_arguments(named, _by_name(dynamic, named))
         with session.recording():
             result = open_objects(target(*map(fakes.get, names), **{name: fakes[name] for name in kwargs}))
@@ -111,32 +114,41 @@ def _by_name(dynamic: Dynamic, named: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _preserved_state(target: Any) -> Iterator[None]:
+def _preserved_modules(session: _Trace) -> Iterator[None]:
     """A module that keeps what it computes would be left holding fakes."""
-    root = getattr(target, "__self__", target)
-    modules = root.modules() if isinstance(root, Module) else ()
-    saved: list[Any] = [
-        (each, dict(each)) for module in modules for each in (vars(module), module._buffers, module._parameters)
-    ]
+    saved: dict[int, list[tuple[Any, Any]]] = {}
+
+    def save(module: Module) -> None:
+        for each in module.modules() if id(module) not in saved else ():
+            saved.setdefault(id(each), [(own, dict(own)) for own in (vars(each), each._buffers, each._parameters)])
+
+    save(session.root)
     try:
-        yield
+        with register_module_forward_pre_hook(lambda module, _: save(module) if running.session is session else None):
+            yield
     finally:
-        for attributes, before in saved:
+        for attributes, before in itertools.chain.from_iterable(saved.values()):
             for name in attributes.keys() - before.keys():
                 del attributes[name]
             attributes.update(before)
 
 
 @contextlib.contextmanager
-def _noting_python_randomness(target: Any) -> Iterator[None]:
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        if random.getstate() != state:
-            random.setstate(state)
-            message = f"{name_of_frame(target)} uses Python's random module, and its graph holds this one draw"
-            warnings.warn(f"{message}. Draw with torch instead, or use torch_fake.compile.", stacklevel=4)
+def _without_python_randomness(target: Any) -> Iterator[None]:
+    before = _random_states()
+    yield
+    if any(_random_states()[name] != state for name, state in before.items()):
+        raise UnsupportedFakeTensorException(
+            f"{name_of_frame(target)} draws from Python's or numpy's generator, and a graph would hold this one draw.\n"
+            f"  {place_of(target).line.quoted()}\nDraw with torch, pass the number in, or use torch_fake.compile."
+        )
+
+
+def _random_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"random": random.getstate()}
+    if "numpy" in sys.modules:
+        states["numpy"] = pickle.dumps(sys.modules["numpy"].random.get_state(legacy=False))
+    return states
 
 
 class _Trace(Session):
@@ -147,6 +159,7 @@ class _Trace(Session):
         self.place = place_of(target)
         self.tangents: list[Any] = []
         self.takes_branches = True
+        self._inlined: str | None = None  # an autograd function whose backward the graph lacks
         self._paths = {id(module): path for path, module in self.root.named_modules()}
         self._names = {id(tensor): name for name, tensor in (*self.root.named_buffers(), *self.root.named_parameters())}
         self._captured: list[Tensor] = []
@@ -174,6 +187,12 @@ class _Trace(Session):
             problem = f"{func.name()} cannot be traced: only torch.cond can, and without backward= or functionalize=."
             raise UnsupportedOperatorException(explain(problem, describe(tensors_in(args)), "Use torch.where."))
         return record_cond(self, args[0], args[1:3], args[3])
+
+    def apply(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = super().apply(function, args, kwargs)
+        if self.recorder.detaches and torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((result,))):
+            self._inlined = function.__name__
+        return result
 
     def add_arguments(self, named: dict[str, Any], dynamic: dict[str, Any]) -> dict[str, Any]:
         def convert(name: str, path: Any, leaf: Any) -> Any:
@@ -249,9 +268,8 @@ class _Trace(Session):
 
     def build(self, args: dict[str, Any], kwargs: dict[str, Any], outputs: list[Any], structure: Any) -> GraphModule:
         builder = GraphBuilder(self.recorder, self.place)
-        for name, argument in (args | kwargs).items():
-            for path, leaf in pytree.tree_leaves_with_path(argument):
-                builder.placeholder(name + pytree.keystr(path), self._slots.get(id(leaf), leaf))
+        for name, leaf in leaves_by_name(args | kwargs):
+            builder.placeholder(name, self._slots.get(id(leaf), leaf))
         for tensor in self._captured:
             builder.attribute(self.inputs[id(tensor)].name, self.inputs[id(tensor)].slot, tensor)
         is_flat = not kwargs and all(pytree.tree_is_leaf(each) for each in args.values())
@@ -276,19 +294,12 @@ class _Trace(Session):
         for name, tensor in self.root.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor):
                 attach(module, name, tensor, persistent=True)
-        module.meta["guards"] = self.mode.guards()
-        if any(type(leaf) in (bool, int, float, str) for leaf in pytree.tree_leaves(arguments)):
-            constants = pytree.tree_map_only((Tensor, *SYMBOLS), lambda _: Tensor, arguments)
-            module.register_forward_pre_hook(functools.partial(_require_same_constants, constants), with_kwargs=True)
-
-
-def _require_same_constants(traced: dict[str, Any], module: Module, args: Any, kwargs: Any) -> None:
-    for name, given in (dict(zip(traced, args, strict=False)) | kwargs).items():
-        for old, new in zip(pytree.tree_leaves(traced.get(name)), pytree.tree_leaves(given), strict=False):
-            if type(old) in (bool, int, float, str) and not same(new, old):
-                raise ValueError(
-                    f"the graph was traced with {old!r} in {name}, and cannot take {new!r}; trace it again"
-                )
+        module.meta["guards"] = guards = self.mode.guards()
+        module.register_forward_pre_hook(
+            Contract(arguments, self._slots, guards, self.mode.shape_env), with_kwargs=True
+        )
+        if self._inlined is not None:
+            module.register_forward_hook(functools.partial(refuse_gradients, self._inlined), with_kwargs=True)
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -219,3 +219,6 @@ def measure(world: World, value: Any) -> None:
         world.length(value)
     elif world.kind(value) is Kind.OPAQUE:
         world.escape([value])
+    elif world.kind(value) is Kind.INSTANCE:
+        for name in ("__bool__", "__len__"):  # without them it is true, until its class gets one
+            world.class_attribute(type(value), name)

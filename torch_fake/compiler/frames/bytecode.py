@@ -20,6 +20,7 @@ _MAY_BE_SILENT = {
     "RESUME", "MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "GEN_START", "NOP", "NOT_TAKEN",
     "POP_TOP", "END_FOR", "POP_ITER", "END_SEND",
 }  # fmt: skip
+_MATCHES = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _HANDLER_VALUES = 6  # what Python 3.10 pushes for an exception
 
 
@@ -38,7 +39,7 @@ class Step(NamedTuple):
 class Program(NamedTuple):
     steps: dict[int, Step]  # by the offset that the trace function is told
     starts: frozenset[int]
-    caught: frozenset[str]  # the names in its `except` clauses, with "Exception" for a bare one
+    caught: dict[int, frozenset[str]]  # by offset: the names in the `except` clauses around it
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
@@ -68,9 +69,11 @@ class _Flow:
         self._next = dict(itertools.pairwise(self.instructions))
         self.depths: dict[int, int] = {}
         self.kept: dict[int, int] = {}
+        self._protected: list[tuple[int, int, int]] = []  # the start and end of a stretch, and its handler
         self._walk(0, 0)
         for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
             self.kept[entry.target] = entry.depth
+            self._protected.append((entry.start, entry.end, entry.target))
             self._walk(entry.target, entry.depth + 1 + entry.lasti)
 
     def edges(self, offset: int) -> Iterator[tuple[int, bool]]:
@@ -89,6 +92,7 @@ class _Flow:
                 pending += [(target, depth + _effect(instruction, jump)) for target, jump in self.edges(offset)]
                 if instruction.opname.startswith("SETUP_") and instruction.opcode in _JUMPS:
                     self.kept[instruction.argval] = depth + _effect(instruction, True) - _HANDLER_VALUES
+                    self._protected.append((offset, instruction.argval, instruction.argval))
 
     def heard_from(self, offset: int) -> set[int]:
         """The steps that can be the first one reported, once control reaches `offset`."""
@@ -98,17 +102,32 @@ class _Flow:
             heard.add(offset)
         return heard
 
-    def caught(self) -> Iterator[str]:
-        instructions, loaded = self.instructions, list[str]()
-        clauses = [self._next[each] if instructions[each].opname == "PUSH_EXC_INFO" else each for each in self.kept]
-        for offset, instruction in instructions.items():
-            if instruction.opname in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"):
-                yield from loaded
-                clauses.append(instructions[offset if instruction.opcode in _JUMPS else self._next[offset]].argval)
-            is_part_of_a_name = instruction.opname.startswith(("LOAD_", "BUILD_TUPLE"))
-            loaded = [*loaded, str(instruction.argval)] if is_part_of_a_name else []
-        if any(instructions[clause].opname == "POP_TOP" for clause in clauses):
-            yield "Exception"
+    def caught(self) -> dict[int, frozenset[str]]:
+        handlers: dict[int, int] = {}
+        for start, end, handler in sorted(self._protected):  # an inner stretch starts later, and wins
+            handlers |= dict.fromkeys(range(start, end), handler)
+        by_handler = {}
+        for innermost in set(handlers.values()):
+            chain = [innermost]
+            while (outer := handlers.get(chain[-1])) is not None and outer not in chain:
+                chain.append(outer)
+            by_handler[innermost] = frozenset(name for handler in chain for name in self._clauses(handler))
+        return {offset: by_handler[handler] for offset, handler in handlers.items() if by_handler[handler]}
+
+    def _clauses(self, handler: int) -> Iterator[str]:
+        """The last part of each name that the handler matches, and "BaseException" for a bare `except`."""
+        offset = self._next[handler] if self.instructions[handler].opname == "PUSH_EXC_INFO" else handler
+        while self.instructions[offset].opname != "POP_TOP":
+            names: list[str] = []
+            while (instruction := self.instructions[offset]).opname not in _MATCHES:
+                if instruction.opcode in _JUMPS or instruction.opname in _NEVER_FALL_THROUGH:
+                    return  # a `finally`, a `with`, or the end of the clauses
+                if instruction.opname.startswith("LOAD_"):
+                    names[len(names) - (instruction.opname == "LOAD_ATTR") :] = [str(instruction.argval)]
+                offset = self._next[offset]
+            yield from names
+            offset = self.instructions[offset if instruction.opcode in _JUMPS else self._next[offset]].argval
+        yield "BaseException"
 
     def step(self, offset: int) -> Step:
         instruction = self.instructions[offset]
@@ -131,4 +150,4 @@ def read(code: CodeType) -> Program:
 def _read(code: CodeType, identity: int) -> Program:
     flow = _Flow(code)
     steps = {offset: flow.step(offset) for offset in flow.depths}
-    return Program(steps, frozenset(flow.heard_from(0)), frozenset(flow.caught()))
+    return Program(steps, frozenset(flow.heard_from(0)), flow.caught())

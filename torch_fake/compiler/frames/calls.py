@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import contextvars
 import functools
@@ -253,7 +254,11 @@ def _isinstance(world: World, arguments: Arguments) -> Any:
     if not arguments.are(2):
         return NotImplemented
     world.policy.check_type_test(*arguments.positional)
-    world.escape(arguments.positional[1:])
+    value, classes = arguments.positional
+    world.escape([classes])
+    if type(classes) is abc.ABCMeta and not is_unseen(value) and not issubclass(type(value), classes):
+        pair = ", ".join(map(world.guards.constant, (type(value), classes)))  # `register` can change the answer
+        world.guards.check(f"not issubclass({pair})", f"{name_of(type(value))} is no {name_of(classes)}")
     return PLAIN
 
 
@@ -277,6 +282,12 @@ def _id(world: World, arguments: Arguments) -> Any:
     return id(value)
 
 
+def _hash(world: World, arguments: Arguments) -> Any:
+    if arguments.are(1) and type(arguments.positional[0]).__hash__ is object.__hash__:
+        _id(world, arguments)
+    return NotImplemented
+
+
 def _super(world: World, arguments: Arguments) -> Any:
     is_visible = arguments.are(2) and not any(map(is_unseen, arguments.positional))
     return super(*arguments.positional) if is_visible else NotImplemented
@@ -289,4 +300,5 @@ def _callable(world: World, arguments: Arguments) -> Any:
 _BUILTINS: dict[int, Callable[[World, Arguments], Any]] = {
     id(getattr): _getattr, id(hasattr): _hasattr, id(setattr): _setattr, id(type): _type, id(isinstance): _isinstance,
     id(len): _len, id(vars): _vars, id(id): _id, id(super): _super, id(callable): _callable, id(delattr): _delattr,
+    id(hash): _hash,
 }  # fmt: skip

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import gc
 import signal
 import sys
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +35,8 @@ class Watcher:
         self._trusted: types.FrameType | None = None  # the frame below which nothing is watched
         self._last_trusted: types.FrameType | None = None
         self._is_exempt = False  # whether what runs below that frame is no part of the program
+        self._catching: set[types.FrameType] = set()  # the shadowed frames that have an `except` clause
+        self._suppressing: list[Any] = []  # each `contextlib.suppress` that has been entered
         self._searched: set[tuple[type, types.CodeType]] = set()
 
     def load_arguments(self, label: str, target: Any, args: Any, kwargs: Any, names: list[str]) -> None:
@@ -65,10 +67,13 @@ class Watcher:
                 raise Unsupported(f"the frame changes the context variable {variable.name}")
         return result
 
-    def may_catch(self, names: set[str]) -> bool:
-        """Whether a running frame has an `except` clause for one of these classes."""
-        running = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame in self._shadows)
-        return any(not names.isdisjoint(bytecode.read(frame.f_code).caught) for frame in running)
+    def caught(self, ignoring: types.CodeType) -> set[str]:
+        """The names of the classes that the program would catch now, also in a context manager's generator."""
+        names = {cls.__name__ for suppressor in self._suppressing for cls in suppressor._exceptions}
+        for frame in self._catching:
+            if frame.f_code is not ignoring:
+                names |= bytecode.read(frame.f_code).caught.get(frame.f_lasti, set())
+        return names
 
     def _run_traced(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         previous = sys.gettrace()
@@ -87,6 +92,7 @@ class Watcher:
             sys.settrace(previous)
             self._last_trusted = None
             self._shadows.clear()
+            self._catching.clear()
         if self.refusal is not None:
             raise self.refusal
         return result
@@ -160,9 +166,18 @@ class Watcher:
                 self._is_exempt = is_answered or self.policy.is_user_file(code.co_filename)
             elif entry is Entry.WATCH:
                 self._shadows[frame] = Shadow(world, frame)
+                self._note_handlers(frame)
         if frame in self._shadows:
             frame.f_trace = self._on_event
             frame.f_trace_opcodes = True
+
+    def _note_handlers(self, frame: types.FrameType) -> None:
+        if frame.f_code is contextlib.suppress.__enter__.__code__:
+            self._suppressing.append(frame.f_locals["self"])
+        elif frame.f_code is contextlib.suppress.__exit__.__code__:
+            self._suppressing.remove(frame.f_locals["self"])
+        elif bytecode.read(frame.f_code).caught:
+            self._catching.add(frame)
 
     def _is_admitted(self, frame: types.FrameType) -> bool:
         """Special methods and the methods of unseen objects start unannounced, and are found in their classes."""
@@ -185,6 +200,7 @@ class Watcher:
             self._trusted = None
         elif not frame.f_code.co_flags & _GENERATOR:
             self._shadows.pop(frame, None)
+            self._catching.discard(frame)
         caller = self._shadows.get(frame.f_back)  # type: ignore[arg-type]
         awaited = caller and caller.awaited
         # A frame that raises also reports None, and then `__getattr__` or a default may give the real result.

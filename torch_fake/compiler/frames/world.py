@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import reprlib
 import threading
 import types
@@ -19,6 +20,7 @@ from torch_fake.compiler.frames.policy import C_DESCRIPTORS, C_FUNCTIONS, CONTAI
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, UNKNOWN, Bag, Made, Member, Returned, Unsupported
 
 MAX_GUARDS = 200_000
+_MOST_NAMED_ENTRIES = 100  # a larger dict of plain values has one guard, which does not say what changed
 _IMMUTABLE_TYPE = 1 << 8
 _GENERATES = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous generator
 _CELL_CONTENTS = types.CellType.__dict__["cell_contents"]
@@ -57,7 +59,7 @@ class World:
         self.sources: dict[int, Source] = {}
         # For each function's code that may run: its free variables that were there before the call.
         self.older_cells: dict[types.CodeType, frozenset[str]] = {}
-        self.has_lost_a_container = False
+        self.has_lost_a_container = self.is_overfull = False
         self.answered: types.CodeType | None = None  # a query whose own frame is about to run
         self.context_variables: set[Any] = set()  # those that the program has set
         self._distinct: list[str] = []
@@ -95,8 +97,7 @@ class World:
         """Guard that `expression` still gives this value or, for an object with state, one of its type."""
         if expression in self._loaded:
             return self._loaded[expression]
-        if len(self._loaded) > MAX_GUARDS:
-            raise Unsupported(f"the frame reads more than {MAX_GUARDS:,} Python values")
+        self._require_room(1)
         self._loaded[expression], guards, kind = value, self.guards, self.kind(value)
         if value is MISSING:
             guards.check(f"{expression} is MISSING", f"{label} does not exist")
@@ -112,6 +113,11 @@ class World:
         else:
             self._register(value, guards.fetch(expression, label), label)
         return value
+
+    def _require_room(self, count: int) -> None:
+        if len(self._loaded) + count > MAX_GUARDS:
+            self.is_overfull = True
+            raise Unsupported(f"the frame reads more than {MAX_GUARDS:,} Python values")
 
     def _register(self, value: Any, variable: str, label: str) -> None:
         cls = type(value)
@@ -142,8 +148,8 @@ class World:
 
     def met_since(self, topic: str) -> list[Source]:
         """The objects that have been registered since the last call about the same topic."""
-        start, self._told[topic] = self._told.get(topic, 0), len(self.sources)
-        return list(self.sources.values())[start:]
+        count, self._told[topic] = len(self.sources) - self._told.get(topic, 0), len(self.sources)
+        return list(itertools.islice(reversed(self.sources.values()), count))[::-1]
 
     def parts(self, owner: Any, *names: str) -> list[Any]:
         """Attributes that a built-in type keeps in fields of its own."""
@@ -198,15 +204,19 @@ class World:
         base, source = container_base(type(container)), self.source(container)
         members = list(base.__iter__(container))
         values = list(base.values(container)) if issubclass(base, _MAPPINGS) else []
-        if source is not None and self.length(container):
-            is_sequence = base in (list, tuple)
-            if is_sequence and not all(map(self.is_value, members)):
-                return [self.element(container, index) for index in range(len(members))]
-            self._load_all(source, base.__iter__, members, f"{'' if is_sequence else 'the keys of '}{source.label}")
-            if base is not types.MappingProxyType and values and all(map(self.is_value, members)):
-                return members + [self.entry(container, key, item_label(source.label, key)) for key in members]
-            if values:
-                self._load_all(source, base.values, values, f"the values of {source.label}")
+        if source is None or not self.length(container):
+            return members + values
+        is_sequence = base in (list, tuple)
+        is_plain = all(map(self.is_value, members if is_sequence else values))
+        self._require_room(0 if is_plain else len(members))
+        if is_sequence and not is_plain:
+            return [self.element(container, index) for index in range(len(members))]
+        self._load_all(source, base.__iter__, members, f"{'' if is_sequence else 'the keys of '}{source.label}")
+        is_table = base is types.MappingProxyType or (is_plain and len(values) > _MOST_NAMED_ENTRIES)
+        if values and not is_table and all(map(self.is_value, members)):
+            return members + [self.entry(container, key, item_label(source.label, key)) for key in members]
+        if values:
+            self._load_all(source, base.values, values, f"the values of {source.label}")
         return members + values
 
     def _load_all(self, source: Source, walk: Any, values: list[Any], label: str) -> None:
