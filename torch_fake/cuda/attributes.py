@@ -20,7 +20,9 @@ _classes: dict[ModuleType, type] = {}
 def _class_in_modes(module: ModuleType) -> type:
     if module not in _classes:
         ordinary = type(module)
-        special = _classes[module] = type(ordinary.__name__, (ordinary,), {"__slots__": ()})
+        # Without a `__getattr__`, Python 3.14 reads a module's dictionary directly and misses the properties.
+        members = {"__slots__": (), "__getattr__": getattr(ordinary, "__getattr__", ordinary.__getattribute__)}
+        special = _classes[module] = type(ordinary.__name__, (ordinary,), members)
 
         def install(undo: list[patches.Undo]) -> None:
             undo.append(functools.partial(setattr, module, "__class__", ordinary))
