@@ -186,8 +186,9 @@ def run_child(workload: str, name: str) -> None:
 def start_up(repeats: int) -> None:
     for statement in ("import torch_fake", "from torch_fake import FakeTensorMode"):
         program = (
-            "import time; a = time.process_time(); import torch; b = time.process_time();"
-            f"{statement}; print((time.process_time() - b) / (b - a))"
+            "import gc, time; a = time.process_time(); import torch; b = time.process_time();"
+            # A full collection of torch's objects is about due, and would fall on whatever came next.
+            f"gc.collect(); c = time.process_time(); {statement}; print((time.process_time() - c) / (b - a))"
         )
         shares = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(repeats)]
         print(f"`{statement}` adds {statistics.median(shares):.1%} to `import torch`")

@@ -65,15 +65,16 @@ def llama(watcher):
 
 
 def layers(watcher):
-    """What a few layers add can be lost in the slack of malloc, so it counts as at least 5 MiB."""
-    runs = [in_fresh_process(count, 1, watcher) for count in (12, 120)]
+    """With fewer layers, much of what they add is lost in the slack that the warm-up left."""
+    runs = [in_fresh_process(count, 1, watcher) for count in (40, 400)]
     few, many = (Usage(end.seconds - warm.seconds, end.resident_mib - warm.resident_mib) for warm, end in runs)
     small, large = (end.resident_mib for _, end in runs)
     text = (
-        f"12 and 120 layers: {few.seconds:.2f} and {many.seconds:.2f} s ({many.seconds / few.seconds:.1f}x); "
-        f"{few.resident_mib:.1f} and {many.resident_mib:.1f} MiB added, {small:.0f} and {large:.0f} MiB in all"
+        f"40 and 400 layers: {few.seconds:.2f} and {many.seconds:.2f} s ({many.seconds / few.seconds:.1f}x); "
+        f"{few.resident_mib:.1f} and {many.resident_mib:.1f} MiB added ({many.resident_mib / few.resident_mib:.1f}x), "
+        f"{small:.0f} and {large:.0f} MiB in all"
     )
-    return text, many.seconds < LINEAR * few.seconds and many.resident_mib < LINEAR * max(few.resident_mib, 5)
+    return text, many.seconds < LINEAR * few.seconds and many.resident_mib < LINEAR * few.resident_mib
 
 
 def steps(watcher):
