@@ -12,6 +12,7 @@ from torch import SymInt, Tensor
 import torch_fake.cuda.installation
 import torch_fake.rules  # noqa: F401
 from torch_fake.cuda.autocast import follow_autocast
+from torch_fake.cuda.indexing import take_over_indexing
 from torch_fake.cuda.machine import Machine
 from torch_fake.cuda.memory import Memory
 from torch_fake.engine.cache import CacheInfo
@@ -78,6 +79,8 @@ class FakeTensorMode(Engine):
 
     def _on_entry(self) -> None:
         follow_autocast()
+        if self.assumptions.healthy:
+            take_over_indexing()
         for attach in ON_ENTRY:
             attach(self)
 

@@ -1,7 +1,8 @@
-"""Lists and numbers in `x[...]`, of which C++ makes tensors in its own way for the meta device."""
+"""`x[...]` on fakes. C++ makes tensors of lists and numbers in its own way for the meta device."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch_fake._torch.cuda import ASSIGNS_NUMBERS_AS_TENSORS
 from torch_fake._torch.sequences import keep_from_being_a_sequence
 from torch_fake._torch.tensors import TensorBase
 from torch_fake.engine.devices import before_first_gpu_tensor
+from torch_fake.engine.errors import DataDependentOutputException
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.unknown_positions import at_first_positions, forget_values
 
 _PLAIN = {int, slice, type(None), type(...), bool, FakeTensor}
 _LONGEST_LIST_OF_INDICES = 31
@@ -43,20 +46,32 @@ def with_tensors(index: Any, tensor: FakeTensor) -> Any:
 
 
 def _get(tensor: Any, index: Any) -> Tensor:
-    return TensorBase.__getitem__(tensor, with_tensors(index, tensor))
+    try:
+        return TensorBase.__getitem__(tensor, with_tensors(index, tensor))
+    except DataDependentOutputException:
+        if (index := at_first_positions(tensor, index)) is None:
+            raise
+    return _get(tensor, index)
 
 
 def _set(tensor: Any, index: Any, value: Any) -> None:
     if ASSIGNS_NUMBERS_AS_TENSORS and type(value) in (int, float, bool) and tensor.is_cuda:
         with tensor.fake_mode:  # a number stays on the host, so that a mask needs no positions
             value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
-    TensorBase.__setitem__(tensor, with_tensors(index, tensor), value)
+    try:
+        TensorBase.__setitem__(tensor, with_tensors(index, tensor), value)
+    except DataDependentOutputException:
+        if (index := at_first_positions(tensor, index)) is None:
+            raise
+        _set(tensor, index, value)
+        forget_values(tensor)
 
 
-def _take_over_indexing() -> None:
+@functools.cache
+def take_over_indexing() -> None:
     """Fakes keep this for good, since they are indexed after their mode has exited too."""
     FakeTensor.__getitem__, FakeTensor.__setitem__ = _get, _set  # type: ignore[method-assign]
     keep_from_being_a_sequence(FakeTensor)
 
 
-before_first_gpu_tensor(_take_over_indexing)
+before_first_gpu_tensor(take_over_indexing)
