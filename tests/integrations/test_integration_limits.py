@@ -61,6 +61,16 @@ def test_a_data_set_may_be_larger_than_memory(safetensors, tmp_path):
     refuses(FakeTensorMode(), DataDependentOutputException, "a checkpoint", read)
 
 
+def test_saving_a_loaded_data_set_does_not_read_it(safetensors, tmp_path):
+    def save_again():
+        torch.save(safetensors.load_file(path), saved := io.BytesIO())
+        assert saved.tell() < 10_000
+
+    path = one_large_tensor(tmp_path / "tokens", "I32")
+    with FakeTensorMode():
+        within_caps(save_again)
+
+
 def test_a_data_set_of_many_examples_holds_no_files_open(monkeypatch, tmp_path):
     def program():
         with FakeTensorMode():

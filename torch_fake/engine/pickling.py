@@ -78,6 +78,8 @@ def saved_value(contents: Contents) -> tuple[bytes | None, torch.dtype | None]:
     value = contents.value
     if value is None or not contents.nbytes:
         return None, None
+    if not (value.uniform or value.shared or is_small(contents.nbytes, torch.int64.itemsize)):
+        return None, None  # loaded data that is still on disk
     with real_kernels(), DisableTorchFunction():
         try:
             data = value.get().clone() if value.uniform else value.copy_of_storage(contents.nbytes)
