@@ -266,6 +266,17 @@ class Clipped(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0] * ctx.factor * SCALE, None
 
 
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
 clipped, constant_exp = Clipped.apply, torch.no_grad()(torch.exp)
 
 
@@ -294,6 +305,7 @@ def without_gradients(x):
     "program",
     [
         lambda x: Clipped.apply(x * x, 3),
+        lambda x: Dirty.apply(y := x * x) + y,
         under_another_name,
         lambda x: cube(x * x),
         lambda x: constant_exp(x) * x * x,

@@ -88,6 +88,19 @@ def factorises(x, state):
         return torch.linalg.cholesky(x.diag())
 
 
+class Forgiving:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *rest):
+        return kind is IndexError
+
+
+def selects(x, state):
+    with Forgiving():
+        return x[(x * 3).long()]
+
+
 def cleans_up(x, state):
     try:
         return x * x.sum().item()
@@ -123,7 +136,7 @@ def rebinds_data(x, state):
 
 PROGRAMS = [
     branches, prints, counts, keeps, generates, catches, recovers, cleans_up, seeds, switches, differentiates, hooks,
-    rebinds_data, looks_up, divides, factorises,
+    rebinds_data, looks_up, divides, factorises, selects,
     lambda x, state: x * random.random(),
     lambda x, state: F.triplet_margin_with_distance_loss(x, x, x, distance_function=lambda a, b: counts(a, state)),
     lambda x, state: state.log.append(x.sin()),

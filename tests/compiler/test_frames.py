@@ -444,6 +444,11 @@ def test_the_classes_that_are_caught_at_each_place():
     assert list(nested()) == [set(), inner, {"KeyError"}, {"KeyError"}, set()]
 
 
+def test_the_functions_that_may_return_true():
+    never, maybe = [lambda: None, lambda: False], [lambda: True, lambda x: x, lambda x: x or None, lambda x: x and 0]
+    assert [bytecode.may_return_true(each.__code__) for each in never + maybe] == [False] * 2 + [True] * 4
+
+
 def test_truth_hashes_and_virtual_subclasses_are_guarded():
     class Plain:
         pass

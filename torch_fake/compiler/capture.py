@@ -130,6 +130,8 @@ class Capture(Session):
     def check_call(self, name: str, args: Args, kwargs: Kwargs) -> None:
         if self.watcher.refusal is not None:
             raise Unsupported(self.watcher.refusal.reason)
+        if name == "_backward_hooks = ..." and self.recorder.is_paused:  # autograd's own, after `mark_dirty`
+            return
         if name in REFUSED_BY_NAME or name.endswith("= ...") or kwargs.get("requires_grad"):
             reason = REFUSED_BY_NAME.get(name, "changes a tensor's own state")
             raise Unsupported(f"{name}{'(requires_grad=True)' * bool(kwargs.get('requires_grad'))} {reason}")

@@ -141,6 +141,16 @@ class _Flow:
         )  # fmt: skip
 
 
+def may_return_true(code: CodeType) -> bool:
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname in ("RETURN_VALUE", "RETURN_CONST"):
+            source = instruction if instruction.opname == "RETURN_CONST" else before
+            is_merge = source is before and instruction.is_jump_target
+            if is_merge or not source.opname.endswith("_CONST") or source.argval:
+                return True
+    return False
+
+
 def read(code: CodeType) -> Program:
     # Equal code objects can differ in their constants' types, and in nothing else that matters here.
     return _read(code, id(code))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_fake.compiler.frames import bytecode
+from torch_fake.compiler.frames.guards import class_attribute
 from torch_fake.compiler.frames.policy import Entry, Policy
 from torch_fake.compiler.frames.shadow import Shadow
 from torch_fake.compiler.frames.unseen import MISSING, Unsupported
@@ -36,7 +37,7 @@ class Watcher:
         self._last_trusted: types.FrameType | None = None
         self._is_exempt = False  # whether what runs below that frame is no part of the program
         self._catching: set[types.FrameType] = set()  # the shadowed frames that have an `except` clause
-        self._suppressing: list[Any] = []  # each `contextlib.suppress` that has been entered
+        self._suppressed: dict[int, set[str]] = {}  # by the context managers that have been entered
         self._searched: set[tuple[type, types.CodeType]] = set()
 
     def load_arguments(self, label: str, target: Any, args: Any, kwargs: Any, names: list[str]) -> None:
@@ -69,7 +70,7 @@ class Watcher:
 
     def caught(self, ignoring: types.CodeType) -> set[str]:
         """The names of the classes that the program would catch now, also in a context manager's generator."""
-        names = {cls.__name__ for suppressor in self._suppressing for cls in suppressor._exceptions}
+        names = set[str]().union(*self._suppressed.values())
         for frame in self._catching:
             if frame.f_code is not ignoring:
                 names |= bytecode.read(frame.f_code).caught.get(frame.f_lasti, set())
@@ -172,12 +173,15 @@ class Watcher:
             frame.f_trace_opcodes = True
 
     def _note_handlers(self, frame: types.FrameType) -> None:
-        if frame.f_code is contextlib.suppress.__enter__.__code__:
-            self._suppressing.append(frame.f_locals["self"])
-        elif frame.f_code is contextlib.suppress.__exit__.__code__:
-            self._suppressing.remove(frame.f_locals["self"])
-        elif bytecode.read(frame.f_code).caught:
+        code = frame.f_code
+        if bytecode.read(code).caught:
             self._catching.add(frame)
+        if code.co_name in ("__enter__", "__exit__") and code.co_argcount:
+            manager = frame.f_locals[code.co_varnames[0]]
+            if code.co_name == "__enter__":
+                self._suppressed[id(manager)] = _suppressed_by(manager)
+            else:
+                self._suppressed.pop(id(manager), None)
 
     def _is_admitted(self, frame: types.FrameType) -> bool:
         """Special methods and the methods of unseen objects start unannounced, and are found in their classes."""
@@ -215,6 +219,15 @@ class Watcher:
         elif isinstance(error, Exception) and self.refusal is None:
             callee = trace and trace.tb_next
             self.policy.check_error(error, callee is not None and callee.tb_frame is self._last_trusted)
+
+
+def _suppressed_by(manager: Any) -> set[str]:
+    if type(manager) is contextlib.suppress:
+        return {cls.__name__ for cls in vars(manager)["_exceptions"]}
+    code = getattr(class_attribute(type(manager), "__exit__"), "__code__", None)
+    # contextlib's other managers only pass on what a generator or an inner manager decides.
+    decides = code is not None and code.co_filename != contextlib.__file__ and bytecode.may_return_true(code)
+    return {"BaseException"} if decides else set()
 
 
 def _methods_with_code(world: World, cls: type, code: types.CodeType) -> Iterator[types.FunctionType]:
