@@ -425,3 +425,17 @@ def test_a_guard_on_a_formula_holds_exactly_where_python_agrees(size):
     compiled, _ = counted(program, dynamic=True)
     for shape in itertools.product(range(2, 12), repeat=2):
         assert_close(compiled(torch.zeros(shape)), program(torch.zeros(shape)))
+
+
+def test_the_frame_is_still_followed_after_cpp_calls_python_with_an_error_pending():
+    """It does so to word an error about indices with symbolic sizes, and Python then stops tracing."""
+    layer = torch.nn.Linear(4, 2)
+
+    def program(x):
+        return layer(x[torch.arange(x.shape[0])[:, None, None], torch.arange(4)[None, None]])
+
+    compiled, counter = counted(program)
+    for rows in (2, 3, 5):
+        x = torch.randn(rows, 4)
+        assert_close(compiled(x), program(x))
+    assert counter.frame_count == 2

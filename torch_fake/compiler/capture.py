@@ -127,6 +127,9 @@ class Capture(Session):
         except FakeTensorError as error:
             raise Unsupported(str(error).partition("\n")[0]) from None
 
+    def after_call(self) -> None:
+        self.watcher.resume()
+
     def check_call(self, name: str, args: Args, kwargs: Kwargs) -> None:
         if self.watcher.refusal is not None:
             raise Unsupported(self.watcher.refusal.reason)

@@ -85,6 +85,9 @@ class Session(TorchFunctionMode):
         """Add a tensor that the program has reached on its own."""
         raise NotImplementedError
 
+    def after_call(self) -> None:
+        """Runs when a torch function has returned or raised."""
+
     def check_call(self, name: str, args: Args, kwargs: Kwargs) -> None:
         """May refuse a function, method or attribute of torch."""
 
@@ -167,6 +170,7 @@ class Session(TorchFunctionMode):
                 result = func(*swapped, **kwargs)
         finally:
             recorder.grad_mode_of_caller = outer
+            self.after_call()
         # `x.contiguous() is x` must hold for the program's own tensor.
         is_own = any(result is fake and fake is not given for fake, given in zip(swapped, args, strict=True))
         return self._originals[id(result)] if is_own and id(result) in self._originals else result

@@ -68,6 +68,11 @@ class Watcher:
                 raise Unsupported(f"the frame changes the context variable {variable.name}")
         return result
 
+    def resume(self) -> None:
+        """For after a trusted call. If its C++ calls Python while an error is pending, Python stops tracing."""
+        if self._trusted is not None and sys.gettrace() is None:
+            sys.settrace(self._on_call)
+
     def caught(self, ignoring: types.CodeType) -> set[str]:
         """The names of the classes that the program would catch now, also in a context manager's generator."""
         names = set[str]().union(*self._suppressed.values())
@@ -90,6 +95,8 @@ class Watcher:
             if self.refusal is None or not isinstance(error, (Exception, Unsupported)):
                 raise
         finally:
+            if sys.gettrace() != self._on_call:
+                self.refusal = self.refusal or Unsupported("the frame switches off tracing, and cannot be followed")
             sys.settrace(previous)
             self._last_trusted = None
             self._shadows.clear()
