@@ -1,3 +1,4 @@
+import functools
 import sys
 from types import ModuleType
 
@@ -34,3 +35,18 @@ def test_compiled_code_that_uses_such_a_name_is_traced_once():
     graphs = []
     compiled = torch_fake.compile(lambda x: x + zeros(2) + tensor(1), backend=lambda g, _: graphs.append(g) or g)
     assert [compiled(torch.ones(2)).tolist() for _ in range(3)] == [[2, 2]] * 3 and len(graphs) == 1
+
+
+def test_a_function_is_found_under_another_wrapper_and_in_any_kind_of_module(monkeypatch):
+    class Special(ModuleType):
+        pass
+
+    original = torch.distributed.recv_object_list
+    wrapper = functools.wraps(original)(lambda *args: original(*args))
+    monkeypatch.setitem(sys.modules, "__main__", module := Special("__main__"))
+    module.recv_object_list = wrapper
+    with FakeTensorMode(), torch_fake.as_rank(nproc_per_node=2):
+        torch.distributed.init_process_group("gloo")
+        with pytest.raises(torch_fake.DataDependentOutputException, match="--rank 1"):
+            module.recv_object_list([None], 1)
+    assert module.recv_object_list is wrapper

@@ -6,11 +6,10 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_fake import FakeTensorMode, as_rank
-from torch_fake._torch import flex, memory, serialization
+from torch_fake import FakeTensorMode
+from torch_fake._torch import flex, serialization
 
 
 @pytest.fixture
@@ -48,13 +47,6 @@ def test_a_later_load_would_check_the_sparse_tensors_of_ours(monkeypatch, forget
         torch.save(0, file := io.BytesIO())
         torch.load(io.BytesIO(file.getvalue()))
     assert bool(checked) is not forgets
-
-
-def test_a_collective_names_its_group_in_two_private_ways():
-    with FakeTensorMode(), as_rank():
-        dist.init_process_group("gloo")
-        world = dist.group.WORLD
-        assert memory.process_group_of(world.boxed()) is memory.process_group_of(world.group_name) is world
 
 
 def test_an_index_with_one_element_is_read_unless_transformed():

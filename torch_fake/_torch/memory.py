@@ -22,10 +22,3 @@ def has_one_holder(argument: Any) -> bool:
 def tf32_allowed(family: str) -> bool:
     """For "matmul" or "conv". Unlike the `allow_tf32` flags, this can be read however the program set it."""
     return _C._get_fp32_precision_getter("cuda", family) == "tf32"
-
-
-def process_group_of(handle: Any) -> Any:
-    """The group that a collective op names, by a string or by an object in the dispatcher's wrapping."""
-    if isinstance(handle, str):
-        return _C._distributed_c10d._resolve_process_group(handle)
-    return torch.distributed.ProcessGroup.unbox(handle) if isinstance(handle, torch.ScriptObject) else handle

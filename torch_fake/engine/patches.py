@@ -24,6 +24,12 @@ def while_held(install: Callable[[list[Undo]], None]) -> None:
     """Register a change. `install(undo)` appends a repeatable way to take it back, then makes it."""
     with _lock:
         _installers.append(install)
+        if_held(install)
+
+
+def if_held(install: Callable[[list[Undo]], None]) -> None:
+    """Make the change now, if a mode is in use, and not again."""
+    with _lock:
         if _undo:
             install(_undo)
 
