@@ -52,3 +52,16 @@ def run(command):
         return ran
 
     return call
+
+
+@pytest.fixture
+def install(project, monkeypatch):
+    """Installs a library of one module."""
+    site = project.parent / "site-packages"
+    site.mkdir()
+
+    def call(name, source):
+        (site / f"{name}.py").write_text(textwrap.dedent(source).lstrip("\n"))
+        monkeypatch.setattr(sys, "path", [*sys.path, str(site)])
+
+    return call

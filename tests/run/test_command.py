@@ -3,13 +3,11 @@ import os
 import subprocess
 import sys
 import time
-import types
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from torch_fake.cli import run_plugins
 from torch_fake.runner import progress
 
 WHO_AM_I = """
@@ -86,7 +84,6 @@ def test_source_with_byte_order_mark_and_windows_line_ends(command):
         (["missing.py"], "missing.py"),
         (["-m", "no_such_module"], "no_such_module"),
         (["--gpu", "z80", "train.py"], "h100"),
-        (["--gpus", "1000", "train.py"], "1000"),
         (["--assume", "train.py=1", "train.py"], "FILE:LINE=VALUE"),
         (["--assume", "train.py:1=maybe", "train.py"], "true, false"),
         (["--nproc-per-node", "2", "--rank", "2", "train.py"], "from 0 to 1"),
@@ -165,24 +162,6 @@ def test_every_thread_is_in_the_mode_and_is_waited_for(run):
     assert sorted(lines) == [f"{name} cuda:0" for name in ("bare", "exit", "nested", "pool")]
     assert lines[-1] == "exit cuda:0"
     assert os.listdir() == ["train.py"]
-
-
-def test_plugin_adds_an_option_a_section_and_a_status(run, monkeypatch):
-    def attach(session, args):
-        seen = []
-        session.steps.listeners.append(seen.append)
-
-        def report(console):
-            console.print(f"[saw] {len(seen)} steps")
-            Path(args.tally).write_text("real")
-            return 3
-
-        return report
-
-    plugin = types.SimpleNamespace(add_arguments=lambda parser: parser.add_argument("--tally"), attach=attach)
-    monkeypatch.setattr("torch_fake.cli.run.PLUGINS", [*run_plugins.PLUGINS, plugin])
-    assert "[saw] 5 steps" in run(LOOP, "--tally", "tally.txt", status=3).err
-    assert Path("tally.txt").read_text() == "real"
 
 
 class Terminal(io.StringIO):

@@ -1,3 +1,4 @@
+import io
 import random
 import threading
 from pathlib import Path
@@ -30,6 +31,24 @@ class Uneven(IterableDataset):
         return iter(range(100 * info.id, 100 * info.id + 7 - 3 * info.id))
 
 
+class Shuffled(IterableDataset):
+    """Each worker shuffles alike and takes its share. It refers to itself, and closes its file when it is freed."""
+
+    def __init__(self):
+        self.names, self.rows, self.draws = list(range(8)), np.arange(8), np.random.default_rng(0)
+        self.root, self.file = self, io.StringIO("7")
+
+    def __iter__(self):
+        random.Random(0).shuffle(self.names)
+        self.draws.shuffle(self.rows)
+        self.root = None
+        for at in range(get_worker_info().id, 8, 2):
+            yield torch.tensor([self.names[at], self.rows[at], int(self.file.getvalue())])
+
+    def __del__(self):
+        self.file.close()
+
+
 def set_offset(number):
     get_worker_info().dataset.dataset.offset = 10 * number
 
@@ -42,6 +61,7 @@ def set_offset(number):
             Subset(Augmented(), range(9)), 2, True, num_workers=2, worker_init_fn=set_offset, persistent_workers=True
         ),
         lambda: DataLoader(Uneven(), 2, num_workers=3),
+        lambda: DataLoader(Shuffled(), 2, num_workers=2),
         lambda: DataLoader(Uneven(), 2, num_workers=2, drop_last=True),
     ],
 )

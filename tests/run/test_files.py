@@ -158,7 +158,7 @@ def test_file_commands_act_on_the_overlay(dry):
 
 @pytest.mark.parametrize("line", ["ls checkpoints/*/* | xargs rm -f", "rm $PWD/model.pt", "find . -name state -delete"])
 def test_commands_that_cannot_be_redirected_are_refused(dry, line):
-    assert "would change real files" in dry(f"import os; os.system({line!r})", status=1).err
+    assert "could change real files" in dry(f"import os; os.system({line!r})", status=1).err
 
 
 def test_allow_writes(run):
@@ -196,8 +196,8 @@ def test_hub_cache_is_filled_for_real_and_not_saved_over(run, hub):
 def test_in_a_process_of_its_own(dry):
     """Children of every kind join the run, and the kernel, where it can, stops what the overlay does not see."""
     Path("train.py").write_text("""
-import ctypes, multiprocessing, subprocess, sys, torch
-from torch_fake.runner.files import guard
+import ctypes, multiprocessing, os, subprocess, sys, torch
+from torch_fake.runner.files import landlock
 
 def child():
     open("log.txt", "a").write("child")
@@ -210,14 +210,15 @@ if __name__ == "__main__":
         process.start()
         process.join()
     open("other.py", "w").write("import train; train.child()")
-    subprocess.run([sys.executable, "other.py"], check=True)
+    assert os.system(f"A=1 {sys.executable} -m other") == 0
     print(open("log.txt").read().split())
-    if guard.is_raised():
+    if landlock.version():
         assert ctypes.CDLL(None).unlink(b"model.pt") == -1
-        assert subprocess.run([sys.executable, "-c", "open('model.pt', 'w')"], capture_output=True).returncode
+        assert subprocess.run(["tee", "model.pt"], input=b"", capture_output=True).returncode
 """)
     before = contents()
     arguments = [sys.executable, "-m", "torch_fake", "run", "--scratch", "../scratch", "train.py"]
-    ran = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("not made")}
+    ran = subprocess.run(arguments, capture_output=True, text=True, timeout=300, env=environment)
     assert (ran.returncode, ran.stdout) == (0, "cuda:0\n" * 3 + "['old', 'childchildchild']\n"), ran.stderr
     assert contents() == before

@@ -95,6 +95,7 @@ steps = st.tuples(st.sampled_from(list(OPERATIONS)), st.sampled_from(PATHS), st.
 @example([("replace", "d", "n"), ("append", "n/a", ""), ("rmtree", "n/e", ""), ("replace", "n", "d")])
 @example([("rmtree", "d", ""), ("makedirs", "d/e", ""), ("read", "d/e/a", ""), ("write", "link", "new")])
 @example([("replace", "a", "b"), ("write", "a", "new"), ("replace", "a", "b"), ("remove", "b", "")])
+@example([("mkdir", "n", ""), ("replace", "a", "n/a"), ("replace", "n", "b"), ("list", "b", "")])
 def test_overlay_acts_as_a_real_copy(program):
     with tempfile.TemporaryDirectory() as folder:
         real, watched = Path(folder, "real", "x", "y"), Path(folder, "watched", "x", "y")

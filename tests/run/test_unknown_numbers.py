@@ -190,16 +190,6 @@ def test_a_library_that_fails_on_nan_gets_a_hint(run):
     assert run(source, "--assume", "train.py:3=0").out == "[0 0 0 0]\n"
 
 
-def test_scores_of_scikit_learn(run):
-    pytest.importorskip("sklearn")
-    source = """
-from sklearn.metrics import accuracy_score, f1_score
-print(accuracy_score(labels, a.argmax(1)), f1_score(labels, list(a.argmax(1)), average="macro"))
-print(accuracy_score(labels, labels))
-    """
-    assert run(SETUP + source).out == "? ?\n1.0\n"
-
-
 def test_torchmetrics(run):
     pytest.importorskip("torchmetrics")
     source = """

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 import traceback
 
 from torch_fake.cli.exit_codes import BAD_USAGE, FAILED
+from torch_fake.cli.options import MOST_RANKS, add_assume_option, add_gpu_option, positive
 from torch_fake.cli.run_report import add_report_arguments, deliver
 
 SUMMARY = "Show a model's layers, memory and step time on a virtual GPU. Only its config is downloaded."
@@ -14,6 +16,7 @@ SUMMARY = "Show a model's layers, memory and step time on a virtual GPU. Only it
 _DTYPES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 _DTYPES |= {"float16": "float16", "fp16": "float16", "float64": "float64"}
 _WIDTH_IN_FILES = 200
+_MOST_INPUT_ELEMENTS = 2**48
 OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor", "none")
 
 
@@ -22,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL",
         help="a Hugging Face name, a config.json or its folder, or package.module:callable that returns a module",
     )  # fmt: skip
-    parser.add_argument("--gpu", default="a100", metavar="NAME", help="the kind of GPU (default: a100, with 80 GB)")
+    add_gpu_option(parser)
     parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that a config names")
-    parser.add_argument("--depth", type=_positive, default=4, metavar="N", help="levels in the table (default: 4)")
+    parser.add_argument("--depth", type=positive, default=4, metavar="N", help="levels in the table (default: 4)")
+    add_assume_option(parser)
     _add_input_arguments(parser.add_argument_group("inputs"))
     _add_step_arguments(parser.add_argument_group("the step"))
     add_report_arguments(parser)
@@ -32,10 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_input_arguments(group: argparse._ArgumentGroup) -> None:
     batch = group.add_mutually_exclusive_group()
-    batch.add_argument("--batch", "--batch-size", type=_positive, metavar="N", help="for each GPU (default: 1)")
+    batch.add_argument("--batch", "--batch-size", type=positive, metavar="N", help="for each GPU (default: 1)")
     batch.add_argument("--max-batch", action="store_true", help="find the largest batch that fits")
     group.add_argument(
-        "--sequence", "--seq", "--seq-len", type=_positive, metavar="N",
+        "--sequence", "--seq", "--seq-len", type=positive, metavar="N",
         help="tokens in each example (default: the model's limit, up to 2048)",
     )  # fmt: skip
     group.add_argument(
@@ -51,18 +55,12 @@ def _add_step_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--autocast", type=_dtype, metavar="DTYPE", help="mixed precision, such as bfloat16")
     group.add_argument("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="(default: adamw)")
     group.add_argument("--checkpointing", action="store_true", help="recompute each block's activations in backward")
-    group.add_argument("--shard", type=_positive, default=1, metavar="N", help="shard over N GPUs with FSDP")
+    group.add_argument("--shard", type=positive, default=1, metavar="N", help="shard over N GPUs with FSDP")
     group.add_argument("--attention", choices=("sdpa", "eager"), help="for transformers (default: sdpa if it can)")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 2**31 - 1, not {text!r}")
-    return int(text)
-
-
 def _shape(text: str) -> tuple[int, ...]:
-    return tuple(_positive(size.strip()) for size in text.replace("x", ",").split(","))
+    return tuple(positive(size.strip()) for size in text.replace("x", ",").split(","))
 
 
 def _dtype(text: str) -> str:
@@ -78,10 +76,9 @@ def execute(args: argparse.Namespace) -> int:
     from torch_fake.cli.inspect_sources import BadModel, open_source
     from torch_fake.cli.inspect_table import layer_table
     from torch_fake.cli.inspect_trials import LARGEST_BATCH, largest_batch, run_trial
-    from torch_fake.cuda.presets import find_preset
 
     try:
-        find_preset(args.gpu)
+        _check_options(args)
     except ValueError as error:
         return _refuse(error)
     try:
@@ -104,6 +101,19 @@ def execute(args: argparse.Namespace) -> int:
         limits = {0: "No batch fits.", LARGEST_BATCH: f"A batch of {most} fits, and the search goes no higher."}
         console.print(limits.get(most, f"The largest batch that fits is {most}."), style="bold")
     return status
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    from torch_fake.cuda.presets import find_preset
+    from torch_fake.engine.assumptions import parse_assumption
+
+    find_preset(args.gpu)
+    for assumption in args.assume:
+        parse_assumption(assumption)
+    if args.shard > MOST_RANKS:
+        raise ValueError(f"a job has at most {MOST_RANKS:,} ranks, not {args.shard:,}")
+    if (args.batch or 1) * math.prod(args.input_shape or [args.sequence or 1]) > _MOST_INPUT_ELEMENTS:
+        raise ValueError("a batch has at most 2**48 elements")
 
 
 def _refuse(problem: object) -> int:

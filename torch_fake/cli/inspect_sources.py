@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_fake.engine.arguments import map_tensors
+from torch_fake.engine.values import is_small
 
 _LONGEST_DEFAULT, _IMAGE_SIDE, _SAMPLES = 2048, 224, 160_000  # ten seconds of sound at 16 kHz
 _LABEL_PER_TOKEN = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration", "TokenClassification")
 _LABEL_PER_EXAMPLE = ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification")
 _FORMS = "A model is written as in openai-community/gpt2, torchvision.models:resnet50 or model.py:build."
+_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "embed_positions")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -192,6 +194,8 @@ def _transformers_inputs(model: Any, args: argparse.Namespace, batch: int) -> In
     length = args.sequence or min(limit, _LONGEST_DEFAULT)
 
     def tokens() -> Tensor:
+        if length > limit and _has_learned_positions(model):
+            raise BadModel(f"this model has positions for {limit:,} tokens, not {length:,}")
         return torch.randint(text.vocab_size, (batch, length), device="cuda")
 
     inputs: dict[str, Any] = {}
@@ -209,9 +213,16 @@ def _transformers_inputs(model: Any, args: argparse.Namespace, batch: int) -> In
         inputs["decoder_input_ids"] = tokens()
     if config.is_encoder_decoder and kind.endswith("SequenceClassification"):  # they read the one end token
         inputs[main].fill_(int(text.eos_token_id == 0))[:, -1] = text.eos_token_id
+    if main == "input_ids" and "attention_mask" in accepted and not is_small(batch * length):
+        inputs["attention_mask"] = torch.ones_like(inputs[main])  # or it reads the positions, too many to be known
     if args.train and "use_cache" in accepted:
         inputs["use_cache"] = False
     return Inputs((), inputs)
+
+
+def _has_learned_positions(model: nn.Module) -> bool:
+    tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
+    return any(name.endswith(_POSITION_TABLES) and "vision" not in name for name in tables)
 
 
 def _example_shape(config: Any, name: str) -> tuple[int, ...]:

@@ -44,6 +44,8 @@ def run_trial(source: Source, args: argparse.Namespace, batch: int | None, trace
     mode = FakeTensorMode(gpu=args.gpu, gpu_count=1, allow_non_fake_inputs=True)
     configure_memory(mode, args)
     assume_healthy(mode)
+    for assumption in args.assume:
+        mode.assume(assumption)
     with mode, _ranks(args.shard):
         model, make_inputs = source.build(batch)
         if args.checkpointing:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch_fake.cli.exit_codes import BAD_USAGE, DOES_NOT_FIT, FINE
+from torch_fake.cli.options import whole
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,9 +49,7 @@ def _output_file(text: str) -> Path:
 
 
 def _mebibytes(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number of MiB, not {text!r}")
-    return int(text) << 20
+    return whole(text) << 20
 
 
 def configure_memory(mode: FakeTensorMode, args: argparse.Namespace, *, raise_when_full: bool = False) -> None:
@@ -60,6 +59,7 @@ def configure_memory(mode: FakeTensorMode, args: argparse.Namespace, *, raise_wh
 
 
 def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int]:
+    """Start the profile. Gives what reports it after the script, however that ended, and gives an exit status."""
     from torch_fake.analysis.profiling import Profile
 
     configure_memory(session.mode, args, raise_when_full=args.raise_oom)
@@ -71,9 +71,32 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
         report = profile.report()
         if session.status and report.fits:
             report.cut_short()
-        return deliver(report, str(session.program), args, console)
+        if not session.child_peaks:
+            return deliver(report, str(session.program), args, console)
+        children_fit, verdict = _judge_children(session)
+        report.notes.append(f"These figures leave out the script's child processes. {verdict}")
+        report.fits = report.fits if children_fit else False
+        status = deliver(report, str(session.program), args, console)
+        console.print(verdict, style="bold green" if children_fit else "bold red", soft_wrap=True)
+        return status
 
     return finish
+
+
+def _judge_children(session: Session) -> tuple[bool, str]:
+    from torch_fake.analysis.units import size
+
+    memory, (reserved, device) = session.mode.memory, max(session.child_peaks)
+    needed, capacity = reserved + memory.context_bytes, memory.capacity or 0
+    outcome = "which fits" if needed <= capacity else "which does not fit"
+    return (
+        needed <= capacity,
+        f"The largest child needed {size(needed)} on cuda:{device}, {outcome} in {size(capacity)}.",
+    )
+
+
+def files_named(args: argparse.Namespace) -> list[str]:
+    return [str(path) for path in (args.json, args.html, args.trace) if path is not None]
 
 
 def deliver(report: Report, title: str, args: argparse.Namespace, console: Console, **more: Any) -> int:
@@ -91,6 +114,6 @@ def deliver(report: Report, title: str, args: argparse.Namespace, console: Conso
         print_report(report, console)
         console.print(f"torch-fake: cannot write the report: {error}", soft_wrap=True)
         return BAD_USAGE
-    print_rows([("Saved", str(path)) for path in (args.json, args.html, args.trace) if path is not None], console)
+    print_rows([("Saved", path) for path in files_named(args)], console)
     print_report(report, console)
     return DOES_NOT_FIT if report.fits is False else FINE

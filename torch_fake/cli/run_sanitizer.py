@@ -18,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sanitize", action="store_true", help="report races between CUDA streams, and exit with 1")
 
 
-def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int] | None:
-    if not args.sanitize:
-        return None
+def attach(session: Session) -> Callable[[Console], int]:
     from torch_fake.sanitizer import CUDASanitizer
 
     sanitizer = CUDASanitizer(raise_errors=False)

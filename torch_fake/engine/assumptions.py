@@ -86,7 +86,10 @@ class Assumptions:
         self.under_command = False  # remedies name the flag, not the method
         self.healthy = False  # reading unknown data gives unknown numbers, which are taken to be finite
         self.implied: Counter[tuple[str, Line]] = Counter()  # where something was assumed without being asked for
-        self.last_read_as_nan: Line | None = None  # a library may fail on that NaN long afterwards
+        self.last_reads: dict[
+            Line, None
+        ] = {}  # of unknown data, oldest first: a library may fail on it long afterwards
+        self.last_read_as_nan: Line | None = None
 
     def add(self, where: str, value: Any = None) -> None:
         new = parse_assumption(where) if value is None else _checked(where, value)
@@ -100,12 +103,24 @@ class Assumptions:
     def number(self, *, whole: bool = False) -> int | float | None:
         """What a single number is."""
         value = self._answer(lambda value: type(value) is int or (type(value) is float and not whole))
-        return value if value is None or whole else float(value)
+        if value is None:
+            self._note_read()
+            return None
+        return value if whole else float(value)
 
     def numbers(self, count: int) -> list[Number] | None:
         """What the elements of a tensor are: a list of them all, or one number for each."""
         value = self._answer(lambda value: len(value) == count if type(value) is list else type(value) in (int, float))
-        return value if value is None or type(value) is list else [value] * count
+        if value is None:
+            self._note_read()
+            return None
+        return value if type(value) is list else [value] * count
+
+    def _note_read(self) -> None:
+        if self.healthy:
+            line = user_line()
+            self.last_reads.pop(line, None)
+            self.last_reads[line] = None
 
     def size(self, at_most: int | None = None) -> int | None:
         """How many elements an op such as `nonzero` or `unique` finds."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # torch calls `_is_all_true` only to validate arguments, such as a distribution's.
 _ANSWERS = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "_is_all_true": True}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_SEARCHED_ELEMENTS = 256  # a larger literal is data, or else an unknown array from its first element on
+_SEARCHED_ELEMENTS = 1 << 20  # a larger literal is data, or else an unknown array from its first element on
 
 
 def assume_healthy(engine: Engine) -> None:
@@ -50,7 +50,9 @@ def _holds_mark(real: Tensor) -> bool:
         return False
     with real_kernels(), DisableTorchFunction():
         looked_at = real if real.numel() <= _SEARCHED_ELEMENTS else real[(0,) * real.dim()]
-        return any(map(is_marked, looked_at.reshape(-1).tolist()))
+        if looked_at.itemsize < 2 or looked_at.layout is not torch.strided:  # too narrow for the mark, or not plain
+            return False
+        return any(map(is_marked, looked_at[looked_at.isnan()].tolist()))
 
 
 def _forget_results_of_mark(args: Args, kwargs: Kwargs, result: Any) -> None:

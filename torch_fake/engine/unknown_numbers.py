@@ -59,7 +59,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], *, reflected: bool = False)
         if not isinstance(other, Real):
             return NotImplemented
         result = function(_sample(other), _sample(self)) if reflected else function(_sample(self), _sample(other))
-        if function in (operator.add, operator.sub) and not isfinite(result) and not is_marked(result):
+        is_settled = function in (operator.add, operator.sub) or isnan(result) if type(result) is float else False
+        if is_settled and not isfinite(result) and not is_marked(result):
             return result
         return UnknownNumber(type(result) if type(result) in (bool, int) else float, self.origin)
 
@@ -148,6 +149,12 @@ class UnknownNumber(float):
     def __abs__(self) -> Any:
         return UnknownNumber(float if self.kind is float else int, self.origin)
 
+    def __invert__(self) -> Any:
+        """A bool is taken for numpy's, whose `~` means `not`."""
+        if self.kind is float:
+            raise TypeError("bad operand type for unary ~: 'float'")
+        return UnknownNumber(self.kind, self.origin)
+
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
@@ -157,6 +164,11 @@ class UnknownNumber(float):
     def item(self) -> UnknownNumber:
         """It also stands for numpy's scalars, which have this."""
         return self
+
+    def astype(self, dtype: Any) -> Any:
+        from torch_fake.engine.unknown_arrays import unknown_array
+
+        return unknown_array((), dtype, self.origin).item()
 
     tolist = item
     __floor__ = __ceil__ = __trunc__
@@ -171,6 +183,8 @@ class UnknownNumber(float):
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
@@ -179,6 +193,11 @@ class UnknownNumber(float):
         from torch_fake.engine.unknown_arrays import apply_ufunc
 
         return apply_ufunc(*args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from torch_fake.engine.unknown_arrays import apply_function
+
+        return apply_function(function, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -27,6 +27,7 @@ from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import CPU
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.patches import replaces
+from torch_fake.engine.values import is_small
 
 
 class _Thread(threading.local):
@@ -49,22 +50,38 @@ patches.assign(torch_data.worker, "_fake_worker", lambda _: _working)
 patches.while_held(_answer_by_thread)
 
 
-def _own_copy(dataset: Any) -> Any:
-    """Attributes that a worker sets stay its own, also in wrapped datasets. The data are shared."""
-    if isinstance(dataset, list) and dataset and isinstance(dataset[0], Dataset):
-        return [_own_copy(each) for each in dataset]
-    if not isinstance(dataset, Dataset):
-        return dataset
-    twin = copy.copy(dataset) if getattr(dataset, "__slots__", ()) else object.__new__(type(dataset))
-    vars(twin).update({name: _own_copy(value) for name, value in vars(dataset).items()})
+def _own_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """What a worker sets, shuffles or draws stays its own, also in wrapped datasets. The examples are shared."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, list) and value and isinstance(value[0], Dataset):
+        return [_own_copy(each, copies) for each in value]
+    if not isinstance(value, Dataset):
+        return copies.setdefault(id(value), _own_state(value))
+    kind = _without_finaliser(type(value)) if hasattr(value, "__del__") else type(value)
+    twin = copies[id(value)] = copy.copy(value) if getattr(value, "__slots__", ()) else object.__new__(kind)
+    vars(twin).update({name: _own_copy(each, copies) for name, each in vars(value).items()})
     return twin
+
+
+def _own_state(value: Any) -> Any:
+    kind = type(value)
+    if kind is random.Random or kind.__module__.startswith("numpy.random"):
+        return copy.deepcopy(value)
+    is_indices = (kind.__module__, kind.__name__) == ("numpy", "ndarray") and value.ndim == 1 and is_small(value.size)
+    return value.copy() if is_indices or kind in (list, dict, set, deque) else value
+
+
+def _without_finaliser(kind: type) -> type:
+    """A worker's copy would close the files that it shares with the original."""
+    return type(kind.__name__, (kind,), {"__del__": lambda dataset: None, "__module__": kind.__module__})
 
 
 class _Worker:
     def __init__(self, engine: Engine, loader: DataLoader[Any], number: int, base_seed: int) -> None:
         self._engine, self._loader = engine, loader
         self._info = torch_data.worker.WorkerInfo(
-            number, loader.num_workers, base_seed + number, _own_copy(loader.dataset)
+            number, loader.num_workers, base_seed + number, _own_copy(loader.dataset, {})
         )
         self._random_state: list[Any] = []
         with self._running():

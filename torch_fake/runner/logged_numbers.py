@@ -16,7 +16,8 @@ from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
-from torch_fake.runner.rewriting import restore, with_question_marks
+from torch_fake.runner.array_libraries import is_unknown
+from torch_fake.runner.restoring import restore, with_question_marks
 
 torch.serialization.add_safe_globals([UnknownNumber])  # checkpoints hold the best loss
 
@@ -62,34 +63,13 @@ def _adapt_tqdm(module: ModuleType) -> None:
         return original(bar, {name: restore(value) for name, value in values.items()}, refresh)
 
 
-def _is_unknown(data: Any) -> bool:
-    first = data[0] if isinstance(data, (list, tuple)) and data else None
-    if isinstance(data, FakeTensor):
-        return data._contents.value is None and data.device.type == "cpu"
-    return hasattr(restore(data), "origin") or (first is not None and _is_unknown(first))
-
-
-def _score(original: Any, *args: Any, **options: Any) -> Any:
-    is_one_number = options.get("average", "") is not None and options.get("multioutput") != "raw_values"
-    if not is_one_number or options.get("output_dict") or not any(map(_is_unknown, (*args, *options.values()))):
-        return original(*args, **options)
-    return "?" if original.__name__ == "classification_report" else UnknownNumber()
-
-
-@when_imported("sklearn.metrics")
-def _adapt_metrics(module: ModuleType) -> None:
-    """They refuse NaN, and a score of unknown predictions is just one more unknown number."""
-    endings = ("_score", "_error", "_loss", "_corrcoef", "classification_report")
-    replaces(module, *(name for name in module.__all__ if name.endswith(endings)))(_score)
-
-
 @when_imported("torch.utils.tensorboard.writer")
 @when_imported("tensorboardX.writer")
 def _adapt_tensorboard(module: ModuleType) -> None:
     @replaces(module.SummaryWriter, "add_histogram")
     def add_histogram(original: Any, writer: Any, tag: str, values: Any, *args: Any, **kwargs: Any) -> None:
         """Unknown values have no histogram, so none is logged."""
-        if not _is_unknown(values.detach().cpu() if isinstance(values, FakeTensor) else values):
+        if not is_unknown(values):
             original(writer, tag, values, *args, **kwargs)
 
 

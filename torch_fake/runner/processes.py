@@ -6,18 +6,21 @@ import multiprocessing.spawn
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 import tempfile
 import types
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_fake.runner.files.redirection import redirects, to_read, using
-from torch_fake.runner.threads import this_run
+from torch_fake.runner.child_memory import record_peaks
+from torch_fake.runner.files.commands import STAND_INS
+from torch_fake.runner.files.redirection import redirects, using
+from torch_fake.runner.membership import this_run
+from torch_fake.runner.steps import StepsDone
 
 _JOIN = "import sys; from torch_fake.runner.session import run_as_child; sys.exit(run_as_child(*sys.argv[1:]))"
 _SWITCHES = {"-u", "-B", "-O", "-OO", "-s"}
@@ -44,41 +47,45 @@ def _run_one_rank(
         try:
             fn(index, *args)
         except SystemExit as error:
-            if error.code:
+            if error.code or isinstance(error, StepsDone):
                 raise
     return None if join else types.SimpleNamespace(join=lambda *_, **__: True, pids=list, processes=[])
 
 
-def _script_position(words: list[str]) -> int | None:
-    """Where the script is in `python [switches] SCRIPT.py ...`, if this interpreter is the one named."""
-    program = words and shutil.which(words[0])
-    if not program or os.path.dirname(os.path.abspath(program)) != os.path.dirname(sys.executable):
+def _program_position(words: list[str]) -> int | None:
+    """Where the script, -m or -c is in `python [switches] ...`, if this interpreter is the one named."""
+    found = shutil.which(words[0])
+    is_this_python = found and os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable)
+    if not is_this_python or not os.path.basename(words[0]).startswith("python"):
         return None
-    position = next((at for at, word in enumerate(words) if at and word not in _SWITCHES), 0)
-    return position if os.path.basename(program).startswith("python") and words[position].endswith(".py") else None
+    position = next((at for at, word in enumerate(words) if at and word not in _SWITCHES), None)
+    is_program = position and (not words[position].startswith("-") or words[position] in ("-m", "-c"))
+    return position if is_program else None
 
 
-def _is_another_rank(environment: Any) -> bool:
-    return environment is not None and environment.get("LOCAL_RANK", "0") not in ("0", os.environ.get("LOCAL_RANK"))
+def _is_another_rank(environment: Mapping[str, str]) -> bool:
+    return environment.get("LOCAL_RANK", "0") not in ("0", os.environ.get("LOCAL_RANK"))
 
 
-@redirects(subprocess.Popen, "__init__")
-def _start_python(original: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
-    session = this_run.session
-    words = [os.fsdecode(word) for word in args] if isinstance(args, (list, tuple)) and not options.get("shell") else []
-    if session is None or not words:
-        return original(process, args, *rest, **options)
-    if _is_another_rank(options.get("env")):  # Lightning starts copies of the script in this way
-        session.facts.append(("Ranks", f"local rank {options['env']['LOCAL_RANK']} was not started"))
-        words = ["true"]
-    elif position := _script_position(words):
-        with tempfile.NamedTemporaryFile(suffix=".run", delete=False) as state:
-            pickle.dump(session.child_settings(), state)
-        words[position:position] = ["-c", _JOIN, state.name]
-    else:
-        return original(process, args, *rest, **options)
-    options["cwd"] = options.get("cwd") and to_read(options["cwd"])
-    with using(None):
-        original(process, words, *rest, **options)
-    process.args = args
-    return None
+def _joining_the_run(words: list[str], environment: Mapping[str, str]) -> list[str] | None:
+    if (session := this_run.session) is None:
+        return None
+    if _is_another_rank(environment):  # Lightning starts copies of the script in this way
+        session.facts.append(("Ranks", f"local rank {environment['LOCAL_RANK']} was not started"))
+        return ["true"]
+    if (position := _program_position(words)) is None:
+        return None
+    with using(None), tempfile.NamedTemporaryFile(dir=session.overlay.scratch, suffix=".run", delete=False) as state:
+        pickle.dump(session.child_settings(), state)
+    return [*words[:position], "-c", _JOIN, state.name, *words[position:]]
+
+
+STAND_INS.append(_joining_the_run)
+
+
+def _record_forked_child() -> None:
+    if this_run.session is not None:
+        record_peaks(this_run.session.mode, this_run.session.overlay)
+
+
+os.register_at_fork(after_in_child=_record_forked_child)

@@ -9,12 +9,13 @@ import pkgutil
 import runpy
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch_fake.engine.errors import FakeTensorError
-from torch_fake.runner.rewriting import UserLoader
+from torch_fake.runner.loading import UserLoader
+from torch_fake.runner.rewriting import rewritten
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>", runpy.__file__)
@@ -26,23 +27,30 @@ class ProgramNotFound(Exception):
 
 @dataclass(frozen=True)
 class Program:
-    """A file, a folder or zip file with `__main__.py`, or a module, and its arguments."""
+    """A file, a folder or zip file with `__main__.py`, a module or a string of code, and its arguments."""
 
     target: str
     arguments: tuple[str, ...] = ()
-    is_module: bool = False
+    switch: str = ""  # Python's -m or -c
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> Program:
+        """From what follows `python` on a command line."""
+        switch = words[0] if words[0] in ("-m", "-c") else ""
+        target, *arguments = words[bool(switch) :]
+        return cls(target, tuple(arguments), switch)
 
     def __str__(self) -> str:
-        return f"-m {self.target}" if self.is_module else self.target
+        return f"{self.switch} {self.target}".lstrip()
 
     @property
     def is_file(self) -> bool:
-        return not self.is_module and pkgutil.get_importer(self.target) is None
+        return not self.switch and pkgutil.get_importer(self.target) is None
 
     @property
     def folder(self) -> str:
         """What Python puts first on `sys.path`."""
-        if self.is_module:
+        if self.switch:
             return os.getcwd()
         return os.path.dirname(os.path.realpath(self.target)) if self.is_file else os.path.abspath(self.target)
 
@@ -54,7 +62,7 @@ def as_main(program: Program) -> Iterator[types.ModuleType]:
     vars(main).update(__builtins__=builtins, __annotations__={})
     saved, folder = (sys.modules["__main__"], sys.argv, sys.path[:], sys.excepthook), os.getcwd()
     sys.modules["__main__"] = main
-    sys.argv = ["-m" if program.is_module else program.target, *program.arguments]
+    sys.argv = [program.switch or program.target, *program.arguments]
     sys.path[:1] = [program.folder]
     try:
         yield main
@@ -73,16 +81,18 @@ def execute(program: Program, main: types.ModuleType) -> None:
             raise ProgramNotFound(f"can't open file {path!r}: {error.strerror}") from None
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(code, vars(main))
+    elif program.switch == "-c":
+        exec(rewritten(program.target.encode(), "<string>"), vars(main))
     else:
         _require_module(program)
         # What the interpreter calls for -m: unlike runpy's public functions, it runs in `__main__` itself.
-        name = program.target if program.is_module else "__main__"
-        runpy._run_module_as_main(name, alter_argv=program.is_module)  # type: ignore[attr-defined]
+        name = program.target if program.switch else "__main__"
+        runpy._run_module_as_main(name, alter_argv=bool(program.switch))  # type: ignore[attr-defined]
 
 
 def _require_module(program: Program) -> None:
     top = program.target.partition(".")[0]
-    if program.is_module and not (top and importlib.util.find_spec(top)):
+    if program.switch and not (top and importlib.util.find_spec(top)):
         raise ProgramNotFound(f"no module named {program.target!r}")
 
 

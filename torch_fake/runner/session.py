@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import gc
 import os
@@ -20,12 +21,15 @@ from torch_fake.api import FakeTensorMode
 from torch_fake.engine import patches
 from torch_fake.engine.assumptions import Assumption
 from torch_fake.engine.health import assume_healthy
-from torch_fake.runner import files, logged_numbers, other_ranks, pictures, processes, script, threads  # noqa: F401
+from torch_fake.runner import files, logged_numbers, other_ranks, pictures, processes, script, tables, threads  # noqa: F401
 from torch_fake.runner.augmentation import AugmentationDraws
+from torch_fake.runner.child_memory import ChildPeak, record_peaks, recorded_peaks
+from torch_fake.runner.files.overlay import NOTHING_ALLOWED
+from torch_fake.runner.loading import loading_for_the_run
+from torch_fake.runner.membership import this_run
 from torch_fake.runner.progress import showing_progress
-from torch_fake.runner.rewriting import rewriting_imports
 from torch_fake.runner.script import Program
-from torch_fake.runner.steps import StepCounter, StepsDone
+from torch_fake.runner.steps import StepCounter
 
 _INTERRUPTED = 130
 _CODE_AND_CONSTANTS = (ModuleType, type, FunctionType, BuiltinFunctionType, str, int, float, os.PathLike)
@@ -38,7 +42,7 @@ class Session:
         steps: stop after this many optimizer steps.
         rank: which process to run, where the program spawns one for each GPU.
         scratch: where to make the folder that takes the program's writes.
-        writable: folders that the program may change for real.
+        allowed: what the program may do for real.
     """
 
     overlay: files.Overlay  # from the start of the run
@@ -51,7 +55,7 @@ class Session:
         steps: int | None = None,
         rank: int = 0,
         scratch: str | None = None,
-        writable: Sequence[str] = (),
+        allowed: files.Allowed = NOTHING_ALLOWED,
     ) -> None:
         self.program, self.mode, self.rank = program, mode, rank
         self.steps = StepCounter(steps)
@@ -61,7 +65,8 @@ class Session:
         self.facts: list[tuple[str, str]] = []  # more rows for the summary: a label and its text
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.exit_functions: list[functools.partial[Any]] = []
-        self._scratch, self._writable = scratch, writable
+        self._scratch, self._allowed = scratch, allowed
+        self.child_peaks: list[ChildPeak] = []
         mode.assumptions.under_command = True
         assume_healthy(mode)
         mode.add_observer(AugmentationDraws())
@@ -70,32 +75,33 @@ class Session:
     def status(self) -> int:
         """The status that Python would exit with."""
         error = self.error
-        if error is None or isinstance(error, StepsDone):
+        if error is None:
             return 0
         if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
             return error.code or 0
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
 
-    def run(self, *, guarded: bool = False) -> None:
-        """With `guarded`, the kernel also refuses this thread's writes to real files, for the rest of its life."""
+    def run(self, *, guarded: bool = False, reports: Sequence[str] = ()) -> None:
+        """With `guarded`, the kernel refuses later writes to real files for good, except those to `reports`."""
         started = time.perf_counter()
         with (
-            files.scratch_folder(self._scratch, self._writable, guarded=guarded) as self.overlay,
+            files.scratch_folder(self._scratch, self._allowed, guarded=guarded, reports=reports) as self.overlay,
             showing_progress(lambda: self._progress(started), sys.stdout, sys.stderr),
         ):
             self.run_program()
+            self.child_peaks = recorded_peaks(self.overlay)
         self.seconds = time.perf_counter() - started
 
     def run_program(self) -> None:
-        with (
-            script.as_main(self.program) as main,
-            rewriting_imports(self.program.folder, os.getcwd()),
-            self.joined(),
-            self.steps.counting(),
-        ):
+        with script.as_main(self.program) as main, self.taking_the_process():
             with self.scope:
                 self._execute(main)
             _close_what_is_left(main, is_in_use=any(thread.is_alive() for thread in self.threads))
+
+    @contextmanager
+    def taking_the_process(self) -> Iterator[None]:
+        with loading_for_the_run(self.program.folder, os.getcwd()), self.joined(), self.steps.counting():
+            yield
 
     def stay_dry(self) -> None:
         """For the rest of the process: the program's finalisers still run when the interpreter shuts down."""
@@ -105,12 +111,12 @@ class Session:
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Make the calling thread a part of the run."""
-        outer, threads.this_run.session = threads.this_run.session, self
+        outer, this_run.session = this_run.session, self
         try:
             with self.mode, files.using(self.overlay):
                 yield
         finally:
-            threads.this_run.session = outer
+            this_run.session = outer
 
     def _execute(self, main: ModuleType) -> None:
         try:
@@ -119,8 +125,7 @@ class Session:
             raise
         except BaseException as error:
             self.error = error
-            if not isinstance(error, StepsDone):
-                script.show_uncaught(error)
+            script.show_uncaught(error)
         try:
             threads.wait_for_threads(self)
             threads.run_exit_functions(self)
@@ -135,7 +140,7 @@ class Session:
 
     def child_settings(self) -> _ChildSettings:
         mode = self.mode
-        machine = mode.machine.preset.key, mode.gpu_count
+        machine = mode.machine.preset.key, mode.gpu_count, mode.memory.context_bytes, mode.memory.raise_when_full
         return _ChildSettings(self.program, *machine, mode.assumptions.given, self.steps.limit, self.overlay)
 
     def __reduce__(self) -> Any:
@@ -157,6 +162,8 @@ class _ChildSettings(NamedTuple):
     program: Program
     gpu: str
     gpus: int
+    context_bytes: int
+    raise_when_full: bool
     given: list[Assumption]
     steps: int | None
     overlay: files.Overlay
@@ -164,23 +171,34 @@ class _ChildSettings(NamedTuple):
     def session(self) -> Session:
         mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
         mode.assumptions.given = self.given
+        mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
+        record_peaks(mode, self.overlay)
         session = Session(self.program, mode, steps=self.steps)
         session.overlay = self.overlay
         return session
 
 
-_for_life = ExitStack()
-
-
 def _join_for_life(settings: _ChildSettings) -> None:
-    _for_life.enter_context(settings.session().joined())
+    session, membership = settings.session(), ExitStack()
+
+    def leave() -> None:
+        with membership:
+            threads.run_exit_functions(session)
+        session.stay_dry()
+
+    atexit.register(leave)
+    membership.enter_context(session.taking_the_process())
 
 
-def run_as_child(settings_file: str, target: str, *arguments: str) -> int:
-    """Another script that the script has started."""
+def run_as_child(settings_file: str, *words: str) -> int:
+    """Another Python program that the script has started."""
     with open(settings_file, "rb") as file:
-        session = pickle.load(file)._replace(program=Program(target, arguments)).session()
+        session = pickle.load(file)._replace(program=Program.parse(words)).session()
     os.remove(settings_file)
-    session.run_program()
+    try:
+        session.run_program()
+    except script.ProgramNotFound as error:
+        print(f"{sys.executable}: {error}", file=sys.stderr)
+        return 2
     session.stay_dry()
     return session.status

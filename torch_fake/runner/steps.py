@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torch_fake.engine.patches import replaces
+from torch_fake.runner.membership import this_run
 
-class StepsDone(BaseException):
-    """Unwinds the script. Like KeyboardInterrupt, it passes `except Exception`."""
+
+class StepsDone(SystemExit):
+    """Unwinds the script. It passes `except Exception`, and ends a thread or a child process quietly."""
 
 
 class StepCounter:
@@ -22,7 +26,6 @@ class StepCounter:
         self.limit = limit
         self.count = 0
         self.is_done = False
-        self.listeners: list[Callable[[Optimizer], None]] = []  # called after each optimizer's step
         self.backward_passes = 0  # while there is no optimizer
         self._has_optimizer = False
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -56,11 +59,23 @@ class StepCounter:
         self._stepping.discard(optimizer)
         self._counts[optimizer] += 1
         self.count = max(self.count, self._counts[optimizer])
-        for listener in self.listeners:
-            listener(optimizer)
         if self.limit is not None and min(self._counts.values()) >= self.limit:
             self._stop()
 
     def _stop(self) -> None:
         self.is_done = True
         raise StepsDone
+
+
+@replaces(Optimizer, "__init__")
+def _make_optimizer(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    if this_run.session is not None:
+        this_run.session.steps.add(optimizer)
+
+
+@replaces(torch.autograd, "backward")
+def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if this_run.session is not None and torch._C._current_graph_task_id() < 0:  # not a checkpoint's inner pass
+        this_run.session.steps.backward_ended()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
+import traceback
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from torch_fake.engine.assumptions import UNCOMPILED, Assumptions, brief
+from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.frames import Line
-from torch_fake.runner.files import guard
 from torch_fake.runner.files.overlay import Overlay, is_within
+from torch_fake.runner.restoring import restore
 from torch_fake.runner.session import Session
 
 Row = tuple[str, str]
@@ -50,16 +53,29 @@ def _rows(session: Session) -> Iterator[Row]:
     yield from session.facts
     yield from _assumption_rows(mode.assumptions)
     yield from _file_rows(session.overlay)
-    if session.status:
-        yield from _hints(str(session.error), mode.assumptions)
+    if isinstance(session.error, Exception):
+        yield from _hints(session.error, mode.assumptions, session.overlay)
 
 
-def _hints(message: str, assumptions: Assumptions) -> Iterator[Row]:
+def _hints(error: BaseException, assumptions: Assumptions, overlay: Overlay) -> Iterator[Row]:
     """For errors that other libraries raise because this is a dry run."""
-    if guard.is_raised() and "Permission denied" in message:
+    if isinstance(error, FakeTensorError):
+        return
+    if overlay.is_guarded and re.search("Permission denied|Operation not permitted", str(error)):
         yield "Hint", "native code may have tried to write a real file; --allow-writes DIR lets it"
-    if (line := assumptions.last_read_as_nan) and ("NaN" in message or "used as indices" in message):
-        yield "Hint", f"libraries see unknown data as NaN; --assume {brief(line)}=0 gives zeros where it was last read"
+    if assumptions.last_reads and (
+        re.search("NaN|used as indices|valid indices|Unknown(Number|Array)", str(error)) or _was_given_unknowns(error)
+    ):
+        flags = _some(f"--assume {brief(line)}=0" for line in reversed(assumptions.last_reads))
+        yield "Hint", f"this may have needed unknown data; give zeros where it was read, latest first: {flags}"
+
+
+def _was_given_unknowns(error: BaseException) -> bool:
+    """Whether the function that failed holds any. Only numbers and arrays count: fakes explain themselves."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_in_function = frames and frames[-1].f_locals is not frames[-1].f_globals
+    values = list(frames[-1].f_locals.values()) if is_in_function else []
+    return any(type(restore(value)).__name__ in ("UnknownNumber", "UnknownArray") for value in values)
 
 
 def _assumption_rows(assumptions: Assumptions) -> Iterator[Row]:
@@ -86,8 +102,10 @@ def _file_rows(overlay: Overlay) -> Iterator[Row]:
     if spared := sorted(overlay.spared):
         yield "Left as is", f"what a real run would change or delete: {_some(map(_relative, spared))}"
     if overlay.commands:
-        limit = ", barred from writing real files" if guard.is_raised() else ""
+        limit = ", barred from writing real files" if overlay.is_guarded else ""
         yield "Started", f"{_some(overlay.commands)} (for real{limit})"
+    if overlay.refused:
+        yield "Not started", f"{_some(overlay.refused)} (--allow-program NAME starts one for real)"
 
 
 def _relative(path: str) -> str:

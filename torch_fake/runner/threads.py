@@ -12,21 +12,12 @@ from concurrent.futures import thread as pools
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.optim import Optimizer
-
 from torch_fake.runner.files.redirection import redirects
+from torch_fake.runner.membership import this_run
 from torch_fake.runner.steps import StepsDone
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
-
-
-class _Thread(threading.local):
-    session: Session | None = None
-
-
-this_run = _Thread()
 
 
 def _inside(session: Session, function: Callable[..., Any]) -> Callable[..., None]:
@@ -70,20 +61,6 @@ def _unregister_exit(original: Any, function: Any) -> None:
     if (session := this_run.session) is not None:
         session.exit_functions[:] = [each for each in session.exit_functions if each.func != function]
     original(function)
-
-
-@redirects(Optimizer, "__init__")
-def _make_optimizer(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-    original(optimizer, *args, **kwargs)
-    if this_run.session is not None:
-        this_run.session.steps.add(optimizer)
-
-
-@redirects(torch.autograd, "backward")
-def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    if this_run.session is not None and torch._C._current_graph_task_id() < 0:  # not a checkpoint's inner pass
-        this_run.session.steps.backward_ended()
 
 
 def wait_for_threads(session: Session) -> None:

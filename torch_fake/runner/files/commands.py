@@ -9,22 +9,22 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_fake.engine.errors import FakeTensorError, explain
-from torch_fake.runner.files import guard
-from torch_fake.runner.files.redirection import current, is_path, redirects, to_read, to_write, using
+from torch_fake.runner.files.programs import admit, admit_line, program_position
+from torch_fake.runner.files.redirection import is_path, redirects, to_read, to_write, using
 
 _SHELLS = {"sh", "bash", "zsh", "dash"}
 # A word with its quotes, or one of the shell's operators.
 _TOKEN = re.compile(r"""\d?>&\d|[\d&]?>>?|&&|\|\||[;|&<()\n]|(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s;|&<>()"'\\])+""")
 _REDIRECTION = re.compile(r"[\d&]?>>?")
 _SEPARATORS = {";", "&&", "||", "|", "&", "\n", "(", ")"}
-_CHANGES_FILES = re.compile(
-    r"\b(rm|rmdir|mv|cp|ln|dd|tee|rsync|truncate|shred|unlink)\s|\s(-delete|sed\s+-i)\b|>(?!&|\s*/dev/)"
-)
+_TOO_RICH = re.compile(r"[$`{#]|<<|\bcd\s")
+
+# Each is given a command's words and environment, and gives the words to run in its place, or None.
+STAND_INS: list[Callable[[list[str], Mapping[str, str]], list[str] | None]] = []
 
 
 def _remove(flags: str, paths: list[str]) -> None:
@@ -99,21 +99,18 @@ def _translate(word: str, folder: str) -> str:
     return actual if word and os.path.isfile(path) and (actual := to_read(path)) != path else word
 
 
-def _rewrite_words(words: list[str], folder: str) -> list[str]:
+def _rewrite_words(words: list[str], folder: str, environment: Mapping[str, str]) -> list[str]:
     if os.path.basename(words[0]) in _SHELLS and words[1:2] == ["-c"] and len(words) > 2:
-        return [*words[:2], _rewrite_line(words[2], folder), *words[3:]]
-    if outcome := _emulate(words, folder):
-        return [outcome]
-    _admit(words[0], shlex.join(words[:1]) + " " + " ".join(word for word in words[1:] if word.startswith("-")))
+        return [*words[:2], _rewrite_line(words[2], folder, environment), *words[3:]]
+    outcome = _emulate(words, folder)
+    return [outcome] if outcome else _for_real(words, folder, environment)
+
+
+def _for_real(words: list[str], folder: str, environment: Mapping[str, str]) -> list[str]:
+    if stand_in := next(filter(None, (find(words, environment) for find in STAND_INS)), None):
+        return stand_in
+    admit(words)
     return [_translate(word, folder) for word in words]
-
-
-def _admit(program: str, text: str) -> None:
-    """Without the kernel's guard, nothing else stands between a command and the real files."""
-    if not guard.is_raised() and _CHANGES_FILES.search(text):
-        problem = "this command would change real files, and a dry run cannot redirect it."
-        raise FakeTensorError(explain(problem, text, "Use Python's os or shutil, or a plain rm, mv, cp, ln or mkdir."))
-    current.overlay.commands[os.path.basename(program)] += 1  # type: ignore[union-attr]
 
 
 def _expand(token: str, folder: str) -> list[str]:
@@ -124,25 +121,25 @@ def _expand(token: str, folder: str) -> list[str]:
     return sorted(glob.glob(word, root_dir=folder or None)) or [word]
 
 
-def _rewrite_line(line: str, folder: str) -> str:
+def _rewrite_line(line: str, folder: str, environment: Mapping[str, str]) -> str:
     """File commands take effect at once, so only those before any other program in the line can be emulated."""
     tokens = _TOKEN.findall(line)
-    if re.search(r"[$`{#]|<<|\bcd\s", line) or "".join("".join(tokens).split()) != "".join(line.split()):
-        _admit(line.split()[0], line)
+    if _TOO_RICH.search(line) or "".join("".join(tokens).split()) != "".join(line.split()):
+        admit_line(line)
         return line
     rewritten: list[str] = []
     command: list[str] = []
     for token in [*tokens, "\n"]:
         if token in _SEPARATORS:
             is_certain = all(each in ("true", "&&", ";", "\n") for each in rewritten)
-            rewritten += [*_rewrite_command(command, folder, is_certain), token]
+            rewritten += [*_rewrite_command(command, folder, environment, is_certain), token]
             command = []
         else:
             command.append(token)
     return " ".join(rewritten)
 
 
-def _rewrite_command(tokens: list[str], folder: str, is_certain: bool) -> list[str]:
+def _rewrite_command(tokens: list[str], folder: str, environment: Mapping[str, str], is_certain: bool) -> list[str]:
     words: list[str] = []
     redirections: list[str] = []
     remaining = iter(tokens)
@@ -152,29 +149,41 @@ def _rewrite_command(tokens: list[str], folder: str, is_certain: bool) -> list[s
             redirections += [token, shlex.quote(to_write(target, keep=token.endswith(">>")))]
         else:
             (redirections if ">&" in token else words).append(token)
-    if not words:
-        return redirections
-    expanded = [word for token in words for word in _expand(token, folder)]
+    start = program_position(words)
+    if start == len(words):
+        return [*words, *redirections]
+    expanded = [word for token in words[start:] for word in _expand(token, folder)]
     if is_certain and (outcome := _emulate(expanded, folder)):
         return [outcome, *redirections]
-    _admit(expanded[0], " ".join(word for word in words if word[0] not in "'\"") + " ")
-    translated = [_translate(word, folder) for word in expanded]
-    return [*(words if translated == expanded else map(shlex.quote, translated)), *redirections]
+    real = _for_real(expanded, folder, environment)
+    return [*words[:start], *(words[start:] if real == expanded else map(shlex.quote, real)), *redirections]
 
 
 @redirects(os, "system")
 def _system(original: Any, command: Any) -> int:
-    return original(_rewrite_line(os.fsdecode(command), ""))
+    return original(_rewrite_line(os.fsdecode(command), "", os.environ))
+
+
+@redirects(os, "execv", "execve", "posix_spawn", "posix_spawnp")
+def _start_directly(original: Any, path: Any, argv: Any, *rest: Any, **options: Any) -> Any:
+    """All of `os.exec*` and `os.spawn*` come through here."""
+    if original.__name__ != "posix_spawnp" and not os.path.exists(path):  # `execvp` tries each folder of PATH
+        return original(path, argv, *rest, **options)
+    words = [os.fsdecode(word) for word in (path, *argv[1:])]
+    real = _rewrite_words(words, "", rest[0] if rest and rest[0] is not None else os.environ)
+    if real == words:
+        return original(path, argv, *rest, **options)
+    return original(shutil.which(real[0]) or real[0], real, *rest, **options)
 
 
 @redirects(subprocess.Popen, "__init__")
 def _start(original: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
     words = [os.fsdecode(word) for word in ([args] if is_path(args) else args)]
-    folder = os.fsdecode(options.get("cwd") or "")
+    folder, environment = os.fsdecode(options.get("cwd") or ""), options.get("env") or os.environ
     if words and options.get("shell"):
-        words[0] = _rewrite_line(words[0], folder)
+        words[0] = _rewrite_line(words[0], folder, environment)
     elif words:
-        words = _rewrite_words(words, folder)
+        words = _rewrite_words(words, folder, environment)
     if folder:
         options["cwd"] = to_read(folder)
     with using(None):

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+import torch_fake.integrations  # noqa: F401  (its adapters go first, so that these wrap them)
 from torch_fake.engine.imports import when_imported
 from torch_fake.runner.files.redirection import Translating, is_path, redirects, resolve, to_read, to_write
 
@@ -115,6 +116,7 @@ _USES = {
         _Use("read_file", 0, "path", _reads),
     ],
 }
+LISTED = {name.partition(".")[0] for name in _USES}
 
 
 def _call(use: _Use, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,10 @@ import shutil
 import stat
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_fake.runner.files.moves import Moves
 
 _SYSTEM = ("/dev", "/proc", "/sys")
 _SHARED_MEMORY = "/dev/shm"  # holds ordinary files, unlike the rest of /dev
@@ -28,27 +30,47 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+class Allowed(NamedTuple):
+    """What the user lets the script do for real."""
+
+    folders: Sequence[str] = ()
+    programs: Sequence[str] = ()
+    uploads: bool = False
+
+
+NOTHING_ALLOWED = Allowed()
+
+
 class Overlay:
     """Methods other than `resolve` take resolved paths. All must run with redirection off, holding `lock`."""
 
-    def __init__(self, scratch: str, writable: Iterable[str] = ()) -> None:
+    def __init__(self, scratch: str, allowed: Allowed = NOTHING_ALLOWED) -> None:
         self.scratch = os.path.realpath(scratch)
         self.top, self.temporary = os.path.join(self.scratch, "files"), os.path.join(self.scratch, "tmp")
-        self.writable = (*map(os.path.realpath, writable), self.temporary)  # changed for real
+        self.allowed = allowed
+        self.writable = (*map(os.path.realpath, allowed.folders), self.temporary)  # changed for real
+        self.is_guarded = False  # the kernel refuses other writes
         self.lock = threading.RLock()
-        self.is_untouched = True
+        self.is_untouched = True  # and not shared with another process
         self.spared: set[str] = set()  # real paths that a real run would have changed or deleted
         self.commands: Counter[str] = Counter()  # programs that were started for real
+        self.refused: Counter[str] = Counter()  # and those that were not
         self.open_folders: dict[tuple[int, int], str] = {}  # by device and inode, for calls that take a descriptor
-        # Where the real layer of a path, and of all below it, has come from by a rename. None if it was deleted.
-        self._moved: dict[str, str | None] = {}
+        self._moves = Moves(os.path.join(self.scratch, "moves"))
         self._resolved_folders: dict[str, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
+        self.is_untouched = False
         return {**vars(self), "lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock(), is_untouched=False)
+        vars(self).update(state, lock=threading.RLock())
+
+    def catch_up(self) -> None:
+        """Take in the renames and deletions of the run's processes."""
+        if not self.is_untouched and (reals := self._moves.catch_up()):
+            self.spared.update(filter(None, reals))
+            self._resolved_folders.clear()
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
         """The absolute virtual path with no links in it. Its last part is followed only if `follow`."""
@@ -90,12 +112,7 @@ class Overlay:
 
     def lower(self, path: str) -> str | None:
         """The real file behind a virtual path, if there is one."""
-        real: str | None = path
-        for ancestor in _lineage(path) if self._moved else ():
-            if ancestor in self._moved:
-                source = self._moved[ancestor]
-                real = source and source + path[len(ancestor) :]
-                break
+        real, _ = self._moves.look_up(path)
         return real if real and os.path.lexists(real) else None
 
     def locate(self, path: str) -> str:
@@ -115,15 +132,15 @@ class Overlay:
         """Whether listing this folder takes more than listing the real one."""
         if self.is_direct(path):
             return False
-        changes = (is_within(path, moved) or os.path.dirname(moved) == path for moved in self._moved)
-        return os.path.lexists(self.upper(path)) or any(changes)
+        real, changed = self._moves.look_up(path)
+        return real != path or bool(changed) or os.path.lexists(self.upper(path))
 
     def names_in(self, path: str) -> list[str]:
         names = os.listdir(self.locate(path))
         if not self.is_merged(path):
             return names
         names += os.listdir(self.upper(path)) if os.path.isdir(self.upper(path)) else []
-        moved = [os.path.basename(each) for each in self._moved if os.path.dirname(each) == path]
+        moved = list(self._moves.look_up(path)[1])
         gone = {name for name in moved if not self.exists(os.path.join(path, name))}
         return [name for name in dict.fromkeys(names + moved) if name not in gone]
 
@@ -170,17 +187,16 @@ class Overlay:
             raise failure(errno.ENOTEMPTY, path)
         if os.path.lexists(self.upper(path)):
             (os.rmdir if folder else os.unlink)(self.upper(path))
-        self._hide(path)
+        self._move(path, None)
 
-    def _hide(self, path: str) -> None:
+    def _move(self, path: str, new_path: str | None) -> None:
+        """Of its real layer, and of real files that have been moved into it."""
         lower = self.lower(path)
-        if lower is not None:
-            if os.path.isdir(lower):
-                self._moved = {each: real for each, real in self._moved.items() if not is_within(each, path)}
-            self.spared.add(lower)
-            self._moved[path] = None
+        if lower is not None or self._moves.look_up(path)[1]:
+            self._moves.record(path, lower, new_path)
         self.is_untouched = False
         self._resolved_folders.clear()
+        self.catch_up()
 
     def rename(self, source: str, target: str) -> None:
         """Real files are not copied, however large: only their new name is noted."""
@@ -198,18 +214,15 @@ class Overlay:
             shutil.move(source, self.upper(target))
             return
         if os.path.lexists(self.upper(source)):
-            os.rename(self.upper(source), self.upper(target))
-        if (lower := self.lower(source)) is not None:
-            below = {each: real for each, real in self._moved.items() if is_within(each, source)}
-            self._hide(source)
-            self._moved |= {target: lower} | {target + each[len(source) :]: real for each, real in below.items()}
+            _replace(self.upper(source), self.upper(target))
+        self._move(source, target)
 
     def _rename_out(self, source: str, target: str) -> None:
         if self.is_folder(source) and not self.is_direct(source) and self.lower(source):
             raise failure(errno.EXDEV, source)  # `shutil.move` then copies it
-        os.replace(self.for_writing(source, keep=True), target)
+        _replace(self.for_writing(source, keep=True), target)
         if not self.is_direct(source):
-            self._hide(source)
+            self._move(source, None)
 
     def written(self) -> list[str]:
         """The virtual path of every file that the script has left."""
@@ -222,7 +235,13 @@ def _is_system(path: str) -> bool:
     )
 
 
-def _lineage(path: str) -> Iterator[str]:
-    while path != (parent := os.path.dirname(path)):
-        yield path
-        path = parent
+def _replace(source: str, target: str) -> None:
+    """The scratch folder may be on another disk, and Landlock's first version moves nothing between folders."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        if os.path.lexists(target):
+            (os.rmdir if os.path.isdir(source) else os.unlink)(target)
+        shutil.move(source, target)

@@ -6,6 +6,7 @@ import builtins
 import errno
 import io
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -118,7 +119,13 @@ def _link(original: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_
     with Translating(src, dst) as overlay:
         target = overlay.for_creating(resolve(overlay, dst, dst_dir_fd, follow=False))
         source = resolve(overlay, src, src_dir_fd, follow=_follows(original, options))
-        original(overlay.for_writing(source, keep=True), target)  # a link to the real file would write through
+        source = overlay.for_writing(source, keep=True)  # a link to the real file would write through
+        try:
+            original(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # which is the scratch folder's fault, and not the script's
+                raise
+            shutil.copy2(source, target)
 
 
 @redirects(os, "unlink", "remove", "rmdir")

@@ -100,6 +100,11 @@ class Translating:
         self._overlay = current.overlay
         self._overlay.lock.acquire()
         current.overlay = None
+        try:
+            self._overlay.catch_up()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
         return self._overlay
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -146,4 +151,9 @@ def _renew_lock() -> None:
         current.overlay.lock = threading.RLock()  # the thread that held it is not in the child
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+def _expect_changes() -> None:
+    if current.overlay is not None:
+        current.overlay.is_untouched = False
+
+
+os.register_at_fork(before=_expect_changes, after_in_child=_renew_lock)

@@ -1,0 +1,81 @@
+"""Imports during a run: they see what it has written, and their code is rewritten to keep unknown numbers unknown."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+from torch_fake.engine.activation import this_thread
+from torch_fake.engine.frames import is_user_file
+from torch_fake.runner.files.overlay import is_within
+from torch_fake.runner.files.redirection import current, using
+from torch_fake.runner.rewriting import rewritten, stripping_lines
+
+# These only write numbers down or draw them, where NaN is what is wanted, or have an adapter at their entrance.
+_LEFT_AS_THEY_ARE = {
+    "numpy", "pandas", "scipy", "sklearn", "pyarrow", "matplotlib", "mpl_toolkits", "seaborn", "plotly", "PIL",
+    "tensorboard", "tensorboardX", "google", "wandb", "mlflow", "yaml", "tqdm", "sympy", "mpmath", "triton",
+}  # fmt: skip
+
+
+class UserLoader(SourceFileLoader):
+    """Neither reads nor writes cached bytecode, which a real run shares."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        with open(self.path, "rb") as file:  # unlike `get_data`, this sees what the run has written
+            return rewritten(file.read(), self.path)
+
+
+class _LibraryLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = self.get_data(self.path)
+        lines = stripping_lines(source)
+        return rewritten(source, self.path, lines) if lines else super().get_code(fullname)
+
+
+class _Finder:
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = folders
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None:
+            spec = _find_in_scratch(name, path)
+        if spec is not None and type(spec.loader) is SourceFileLoader and is_user_file(file := spec.loader.path):
+            if self._is_users(file):
+                spec.loader = UserLoader(name, file)
+            elif this_thread.engine is not None and name.partition(".")[0] not in _LEFT_AS_THEY_ARE:
+                spec.loader = _LibraryLoader(name, file)
+        return spec
+
+    def _is_users(self, file: str) -> bool:
+        file = os.path.abspath(current.overlay.virtual(file) if current.overlay else file)
+        return "-packages" not in file and any(is_within(file, folder) for folder in self.folders)
+
+
+def _find_in_scratch(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """A module that the script has written, or unpacked."""
+    if (overlay := current.overlay) is None or overlay.is_untouched:
+        return None
+    folders = [overlay.upper(overlay.virtual(os.path.abspath(each))) for each in (sys.path if path is None else path)]
+    with using(None):
+        folders = list(filter(os.path.isdir, folders))
+    for folder in folders:
+        sys.path_importer_cache.pop(folder, None)  # it remembers a folder's names for as long as its time stamp stays
+    return PathFinder.find_spec(name, folders) if folders else None
+
+
+@contextmanager
+def loading_for_the_run(*folders: str) -> Iterator[None]:
+    """Modules below these folders are the user's own, unless they are installed packages."""
+    finder = _Finder(folders)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
