@@ -52,20 +52,10 @@ def eval_shape(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(owner, nn.Module):
         fn = MethodType(fn.__func__, fake(owner)) if isinstance(fn, MethodType) else fake(owner)
     args, kwargs = tree_map(fake, (args, kwargs))
-    try:
-        with mode:
-            result = fn(*args, **kwargs)
-    finally:
-        _forget_fake_gradients(mode)
+    with mode:
+        result = fn(*args, **kwargs)
     result = tree_map_only(Tensor, functools.partial(Spec.of, guards=mode.guards()), result)
     return tree_map_only((torch.SymInt, torch.SymFloat, torch.SymBool), formula_of, result)
-
-
-def _forget_fake_gradients(mode: FakeTensorMode) -> None:
-    """A backward pass leaves them on real parameters that the function reaches by itself."""
-    for real in mode.converter.originals():
-        if real.is_leaf and mode.is_our_fake(real.grad):
-            real.grad = None
 
 
 def _shape_env_among(values: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from torch_fake.cuda import attributes
 from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.rules.toolkit import is_empty
+from torch_fake.rules.common.toolkit import is_empty
 
 _C: Any = torch._C
 Original = Callable[..., Any]

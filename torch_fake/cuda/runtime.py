@@ -24,7 +24,7 @@ from torch_fake.engine import patches
 from torch_fake.engine.devices import BARE_CUDA, CPU
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.unknown_numbers import UnknownNumber
-from torch_fake.rules.toolkit import NUMBERS
+from torch_fake.rules.common.toolkit import NUMBERS
 
 _C = torch._C
 Original = Callable[..., Any]

@@ -99,10 +99,6 @@ class Converter:
             twin.fake.grad = self.convert(real.grad)
         return twin.fake
 
-    def originals(self) -> list[Tensor]:
-        """The living tensors that have been converted."""
-        return list(self._twins.keys())
-
     def adopt(self, tensor: Tensor, user: object) -> FakeTensor:
         """The fake for a tensor that the program passes to `user` without having converted it."""
         if self.engine.is_our_fake(tensor):

@@ -84,7 +84,7 @@ class FakeStorage(torch.UntypedStorage):
         return raw
 
     def as_bytes(self) -> FakeTensor:
-        from torch_fake.engine.tensor import new_fake
+        from torch_fake.engine.tensor import new_fake  # which builds on this module
 
         meta = intern(self.engine, (self.nbytes(),), (1,), torch.uint8, self.device, inference=False)
         tensor = new_fake(meta, self.contents)
@@ -160,7 +160,7 @@ class FakeStorage(torch.UntypedStorage):
         return self.contents.shared_between_processes or self.device.type == "cuda"
 
     def __reduce__(self) -> Any:
-        from torch_fake.engine.pickling import reduce_storage
+        from torch_fake.engine.pickling import reduce_storage  # which builds on this module
 
         return reduce_storage(self)
 

@@ -194,7 +194,7 @@ class FakeTensor(Tensor):
         return reading.represent(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from torch_fake.engine.pickling import reduce_tensor
+        from torch_fake.engine.pickling import reduce_tensor  # which builds on this module
 
         return reduce_tensor(self)
 

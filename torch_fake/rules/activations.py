@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_fake.engine.inference import Call
+from torch_fake.rules.common.formulas import formula
 from torch_fake.rules.common.layouts import elementwise_strides
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import preserved
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.memory_formats import preserved
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     empty,
     require_dtype,

@@ -11,9 +11,9 @@ from torch_fake._torch.backends import convolution_state, convolution_switches, 
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import depends_on
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import CONTIGUOUS, channels_last, packed, preserved, suggested_format
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import CONTIGUOUS, channels_last, packed, preserved, suggested_format
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     dtype_name,
     empty,

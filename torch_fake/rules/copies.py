@@ -18,7 +18,7 @@ from torch_fake.rules.common.layouts import broadcast_shape, like, repeats_eleme
 from torch_fake.rules.common.miniatures import Miniature, kernel_dtypes
 from torch_fake.rules.common.outputs import outputs, require_distinct_elements, require_in_place_shape
 from torch_fake.rules.common.registration import eager_rule, kernels_of, static_rule
-from torch_fake.rules.toolkit import empty, is_empty
+from torch_fake.rules.common.toolkit import empty, is_empty
 
 aten = torch.ops.aten
 

@@ -7,9 +7,17 @@ from torch import Tensor
 
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import handler
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import preserved
-from torch_fake.rules.toolkit import FLOATS, accumulator, dtype_name, empty, require, require_dtype, require_shape
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import preserved
+from torch_fake.rules.common.toolkit import (
+    FLOATS,
+    accumulator,
+    dtype_name,
+    empty,
+    require,
+    require_dtype,
+    require_shape,
+)
 from torch_fake.rules.validation import torch_callers
 
 

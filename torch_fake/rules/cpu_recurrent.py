@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import depends_on
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.toolkit import empty
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.toolkit import empty
 
 _CACHE_LINE, _PAGE, _GATES = 64, 4096, 4
 

@@ -14,8 +14,8 @@ from torch_fake.engine.operators import handler
 from torch_fake.engine.routing import route
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.toolkit import FULL_FLOATS, INTEGERS, empty, is_empty, require, require_kernel
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.toolkit import FULL_FLOATS, INTEGERS, empty, is_empty, require, require_kernel
 from torch_fake.symbolic.unbacked import unknown_size
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_fake.engine.devices import CPU
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import check, rule
-from torch_fake.rules.toolkit import FLOATS, HALF_FLOATS, require, require_dtype, require_expandable
+from torch_fake.rules.common.toolkit import FLOATS, HALF_FLOATS, require, require_dtype, require_expandable
 
 aten = torch.ops.aten
 _FLASH = aten._scaled_dot_product_flash_attention.default

@@ -5,25 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import rule
-from torch_fake.rules.toolkit import FLOATS, HALF_FLOATS, empty, require, require_dtype, require_kernel, require_shape
+from torch_fake.rules.common.memory_formats import suggested_format
+from torch_fake.rules.common.toolkit import (
+    FLOATS,
+    accumulator,
+    empty,
+    require,
+    require_dtype,
+    require_kernel,
+    require_shape,
+)
 
 aten = torch.ops.aten
 
 
-def _accumulated(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF_FLOATS else dtype
-
-
 def _in_its_format(tensor: Tensor) -> Tensor:
-    return empty(tensor.shape, tensor.dtype, suggest_memory_format(tensor))
+    return empty(tensor.shape, tensor.dtype, suggested_format(tensor))
 
 
 def _per_channel(input: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return empty((input.shape[1],), dtype or _accumulated(input.dtype))
+    return empty((input.shape[1],), dtype or accumulator(input.dtype))
 
 
 def _require_channels(name: str, vector: Tensor, input: Tensor) -> None:
@@ -38,7 +42,7 @@ def cudnn_batch_norm(
     for name, vector in {"running_mean": mean, "running_var": variance, "weight": weight, "bias": bias}.items():
         if vector is not None:
             _require_channels(name, vector, input)
-    require_dtype(_accumulated(input.dtype), weight, bias, mean, variance)
+    require_dtype(accumulator(input.dtype), weight, bias, mean, variance)
     saved = [_per_channel(input) if training else empty((0,), weight.dtype) for _ in range(2)]
     return _in_its_format(input), *saved, empty((0,), torch.uint8)
 
@@ -56,7 +60,7 @@ def batch_norm_stats(call: Call, input: Tensor, eps: float) -> Any:
 
 @rule(aten.batch_norm_gather_stats.default, aten.batch_norm_gather_stats_with_counts.default)
 def batch_norm_gather_stats(call: Call, input: Tensor, means: Tensor, *rest: Any) -> Any:
-    dtype = _accumulated(input.dtype)
+    dtype = accumulator(input.dtype)
     return _per_channel(means, dtype), _per_channel(means, dtype)
 
 
@@ -87,7 +91,7 @@ def fused_rms_norm(call: Call, input: Tensor, shape: Sequence[int], weight: Tens
     require_dtype(input.dtype, weight)
     outer = input.shape[: max(0, input.dim() - len(shape))]
     require_shape(input.shape[len(outer) :], shape, lambda: f"Given normalized_shape={shape}, got {list(input.shape)}")
-    return empty(input.shape, input.dtype), empty((*outer, *[1] * len(shape)), _accumulated(input.dtype))
+    return empty(input.shape, input.dtype), empty((*outer, *[1] * len(shape)), accumulator(input.dtype))
 
 
 @rule(aten._fused_rms_norm_backward.default)

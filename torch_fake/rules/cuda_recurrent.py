@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import rule
-from torch_fake.rules.toolkit import empty, require, require_dtype, require_shape
+from torch_fake.rules.common.toolkit import empty, require, require_dtype, require_shape
 
 aten = torch.ops.aten
 # What backward needs of each step, in hidden vectors, by cuDNN's number for the cell. cuDNN does not publish the size

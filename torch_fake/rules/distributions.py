@@ -5,8 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from torch_fake.engine.inference import Call
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.toolkit import FLOATS, FULL_FLOATS, empty, require_dtype, require_expandable, require_kernel
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.toolkit import (
+    FLOATS,
+    FULL_FLOATS,
+    empty,
+    require_dtype,
+    require_expandable,
+    require_kernel,
+)
 
 
 @formula("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad", "binomial")

@@ -14,7 +14,7 @@ from torch_fake.engine.operators import Operator, check
 from torch_fake.engine.out_variants import resize_output
 from torch_fake.rules.common.miniatures import kernel_dtypes, number_like
 from torch_fake.rules.common.registration import static_rule
-from torch_fake.rules.toolkit import empty
+from torch_fake.rules.common.toolkit import empty
 
 aten = torch.ops.aten
 _MAX_ELEMENTS = 2**63 - 1

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_fake._torch.behaviours import error_for_complex_rfft, error_for_empty_fft
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import preserved
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import preserved
+from torch_fake.rules.common.toolkit import (
     FULL_COMPLEX,
     FULL_FLOATS,
     dtype_name,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_fake.engine.inference import Call
 from torch_fake.rules.common.miniatures import number_like
 from torch_fake.rules.common.registration import static_rule
-from torch_fake.rules.toolkit import strided
+from torch_fake.rules.common.toolkit import strided
 
 aten = torch.ops.aten
 

@@ -17,7 +17,7 @@ from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value
 from torch_fake.rules.common.layouts import elementwise_strides, like, wrap_dim
 from torch_fake.rules.common.registration import static_rule
-from torch_fake.rules.toolkit import empty, strided
+from torch_fake.rules.common.toolkit import empty, strided
 
 aten = torch.ops.aten
 _SPLITS_TIES = ("MaximumBackward", "MinimumBackward", "ClampBackward", "ClampMinBackward", "ClampMaxBackward")

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_FLOATS,
     empty,

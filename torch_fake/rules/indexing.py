@@ -12,7 +12,7 @@ from torch_fake.rules.common.layouts import broadcast_shape, elementwise_strides
 from torch_fake.rules.common.miniatures import Miniature, kernel_dtypes
 from torch_fake.rules.common.outputs import outputs, require_distinct_elements
 from torch_fake.rules.common.registration import eager_rule, kernels_of, static_rule
-from torch_fake.rules.toolkit import empty, require, require_expandable, require_shape, strided
+from torch_fake.rules.common.toolkit import empty, require, require_expandable, require_shape, strided
 
 aten = torch.ops.aten
 _MASK_DTYPES = (torch.bool, torch.uint8)

@@ -8,7 +8,7 @@ from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.devices import META
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import Operator, rule
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_COMPLEX,
     FULL_FLOATS,

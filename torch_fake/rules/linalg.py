@@ -17,10 +17,10 @@ from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import check, handler, rule
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value
+from torch_fake.rules.common.formulas import formula
 from torch_fake.rules.common.layouts import broadcast_shape
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import is_packed, preserved
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.memory_formats import is_packed, preserved
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_COMPLEX,
     LAPACK_DTYPES,

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch_fake._torch.behaviours import mean_loss_keeps_storage
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
+from torch_fake.rules.common.formulas import formula
 from torch_fake.rules.common.layouts import broadcast_shape, elementwise_strides
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import preserved
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.memory_formats import preserved
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_FLOATS,
     dtype_name,

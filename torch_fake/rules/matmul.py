@@ -8,9 +8,9 @@ from torch import Tensor
 from torch_fake._torch.behaviours import error_for_strided_offsets
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import is_packed
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import is_packed
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_COMPLEX,
     HALF_FLOATS,

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
+from torch_fake.rules.common.formulas import formula
 from torch_fake.rules.common.layouts import wrap_dim
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import (
+from torch_fake.rules.common.memory_formats import (
     CONTIGUOUS,
     channels_last,
     is_packed,
@@ -19,7 +19,7 @@ from torch_fake.rules.memory_formats import (
     preserved,
     suggested_format,
 )
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     HALF_FLOATS,
     accumulator,

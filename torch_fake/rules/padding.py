@@ -9,15 +9,24 @@ from torch import Tensor
 from torch_fake._torch.behaviours import error_for_empty_padding
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import (
     CONTIGUOUS,
     image_dims,
     preserved,
     require_image,
     suggested_format,
 )
-from torch_fake.rules.toolkit import NUMBERS, empty, is_empty, refuse, require, require_kernel, require_shape, surely
+from torch_fake.rules.common.toolkit import (
+    NUMBERS,
+    empty,
+    is_empty,
+    refuse,
+    require,
+    require_kernel,
+    require_shape,
+    surely,
+)
 
 _FROM_EDGES = [f"{kind}_pad{dims}d" for kind in ("reflection", "replication") for dims in (1, 2, 3)]
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch_fake._torch.behaviours import error_for_empty_pooling, error_for_no_channels_3d
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import (
     CONTIGUOUS,
     image_dims,
     image_format,
     require_contiguous_suggestion,
     require_image,
 )
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_FLOATS,
     INTEGERS,

@@ -14,7 +14,7 @@ from torch_fake.rules.common.layouts import preserved_strides, wrap_dim
 from torch_fake.rules.common.miniatures import kernel_dtypes
 from torch_fake.rules.common.outputs import outputs
 from torch_fake.rules.common.registration import eager_rule, kernels_of, static_rule
-from torch_fake.rules.toolkit import require
+from torch_fake.rules.common.toolkit import require
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_fake._torch.behaviours import error_for_cubic_volumes, folding_keeps_storage, unfolding_keeps_storage
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import (
+from torch_fake.rules.common.formulas import formula
+from torch_fake.rules.common.memory_formats import (
     CONTIGUOUS,
     image_dims,
     preserved,
@@ -19,7 +19,7 @@ from torch_fake.rules.memory_formats import (
     require_image,
     suggested_format,
 )
-from torch_fake.rules.toolkit import (
+from torch_fake.rules.common.toolkit import (
     FLOATS,
     FULL_COMPLEX,
     FULL_FLOATS,

@@ -11,7 +11,7 @@ from torch_fake.rules.common.layouts import broadcast_shape
 from torch_fake.rules.common.miniatures import Miniature, kernel_dtypes
 from torch_fake.rules.common.outputs import outputs
 from torch_fake.rules.common.registration import eager_rule, static_rule
-from torch_fake.rules.toolkit import require_expandable
+from torch_fake.rules.common.toolkit import require_expandable
 
 aten = torch.ops.aten
 _MAX_CATEGORIES = 2**24

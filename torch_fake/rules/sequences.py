@@ -17,7 +17,7 @@ from torch_fake.engine.reading import require_value
 from torch_fake.engine.routing import route
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value
-from torch_fake.rules.toolkit import dtype_name, require
+from torch_fake.rules.common.toolkit import dtype_name, require
 
 aten = torch.ops.aten
 

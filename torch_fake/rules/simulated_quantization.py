@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_fake.engine.inference import Call
+from torch_fake.rules.common.formulas import formula
 from torch_fake.rules.common.layouts import wrap_dim
-from torch_fake.rules.formulas import formula
-from torch_fake.rules.memory_formats import preserved
-from torch_fake.rules.toolkit import FLOATS, empty, require, require_kernel, require_shape
+from torch_fake.rules.common.memory_formats import preserved
+from torch_fake.rules.common.toolkit import FLOATS, empty, require, require_kernel, require_shape
 
 
 def _rounded(call: Call, input: Tensor, scale: Any, zero_point: Any, rest: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_fake._torch.backends import without_routes
 from torch_fake.engine.routing import route
-from torch_fake.rules.toolkit import FLOATS, require_kernel
+from torch_fake.rules.common.toolkit import FLOATS, require_kernel
 
 aten = torch.ops.aten
 

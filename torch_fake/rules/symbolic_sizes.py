@@ -9,7 +9,7 @@ from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size, hint_of
 from torch_fake.engine.operators import check, rule
-from torch_fake.rules.toolkit import empty, require_expandable, require_shape
+from torch_fake.rules.common.toolkit import empty, require_expandable, require_shape
 
 aten = torch.ops.aten
 

@@ -18,7 +18,7 @@ from torch_fake.engine.operators import handler
 from torch_fake.engine.routing import route
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value
-from torch_fake.rules.toolkit import is_empty, require
+from torch_fake.rules.common.toolkit import is_empty, require
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from torch_fake.engine.operators import Operator, value_check
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
 from torch_fake.rules.common.miniatures import Miniature, kernel_dtypes, miniature
-from torch_fake.rules.toolkit import INTEGERS
+from torch_fake.rules.common.toolkit import INTEGERS
 from torch_fake.symbolic.unbacked import remembered
 
 aten = torch.ops.aten

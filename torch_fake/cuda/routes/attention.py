@@ -16,7 +16,7 @@ from torch_fake.cuda.routes.attention_backends import Attention, can_use, choose
 from torch_fake.cuda.routing import route
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import handler
-from torch_fake.rules.toolkit import is_empty
+from torch_fake.rules.common.toolkit import is_empty
 
 aten = torch.ops.aten
 _ALIGNMENT = 8

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
 from torch_fake.cuda.libraries import CUDNN, EFFICIENT, FLASH, MATH, attention_order
 from torch_fake.cuda.machine import current_machine
-from torch_fake.rules.toolkit import surely
+from torch_fake.rules.common.toolkit import surely
 
 _flags = torch.backends.cuda
 _SHARED_HEADS = (1,) if HAS_NEWER_ATTENTION else ()  # one head of keys serves all, with no `enable_gqa`

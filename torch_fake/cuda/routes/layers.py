@@ -13,7 +13,7 @@ from torch_fake._torch.cuda import run_with_derivative, transforms_are_active
 from torch_fake.cuda.libraries import CUDNN_DTYPES, cudnn_accepts
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.routing import route
-from torch_fake.rules.toolkit import is_empty, surely
+from torch_fake.rules.common.toolkit import is_empty, surely
 
 aten = torch.ops.aten
 _INT32_MAX = 2**31 - 1

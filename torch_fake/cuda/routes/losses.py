@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_fake.cuda.routing import route
-from torch_fake.rules.toolkit import INTEGERS
+from torch_fake.rules.common.toolkit import INTEGERS
 
 aten = torch.ops.aten
 _MEAN, _SUM = 1, 2

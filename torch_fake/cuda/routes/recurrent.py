@@ -16,8 +16,8 @@ from torch_fake.cuda.routing import route
 from torch_fake.engine import routing
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.rules.common.toolkit import is_empty
 from torch_fake.rules.cuda_recurrent import weight_offsets
-from torch_fake.rules.toolkit import is_empty
 
 aten = torch.ops.aten
 _STACKS = (aten.rnn_relu, aten.rnn_tanh, aten.lstm, aten.gru)

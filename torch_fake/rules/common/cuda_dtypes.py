@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_fake.engine.operators import Operator
-from torch_fake.rules.toolkit import FULL_COMPLEX, HALF_FLOATS, INTEGERS, require_kernel
+from torch_fake.rules.common.toolkit import FULL_COMPLEX, HALF_FLOATS, INTEGERS, require_kernel
 
 _TAKES_COMPLEX_HALF = (
     "acos", "acosh", "angle", "asin", "asinh", "atan", "atanh", "cos", "cosh", "div", "exp", "lerp", "log", "logaddexp",

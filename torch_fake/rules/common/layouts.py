@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torch_fake.rules.toolkit import empty, strided
+from torch_fake.rules.common.toolkit import empty, strided
 
 Shape = Sequence[int]
 

@@ -10,7 +10,7 @@ from torch_fake.engine.arguments import Kwargs
 from torch_fake.engine.inference import Call
 from torch_fake.engine.out_variants import resize_output
 from torch_fake.rules.common.layouts import Shape, repeats_elements
-from torch_fake.rules.toolkit import empty, strided
+from torch_fake.rules.common.toolkit import empty, strided
 
 
 def outputs(

@@ -17,6 +17,7 @@ from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import intern
 from torch_fake.engine.operators import Entry, handler
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.rules.common.memory_formats import suggested_format
 from torch_fake.rules.kinds.special import OpTable, require_kernel
 
 aten = torch.ops.aten
@@ -54,12 +55,9 @@ def _wrap(integers: Any, quantizer: Quantizer) -> QuantizedFakeTensor:
         device=like.carrier,
     )
     fake._meta = intern(like.engine, like.shape, like.stride, quantizer.dtype, like.device)
-    fake._contents, fake.integers, fake.quantizer = _unknown_like(integers._contents), integers, quantizer
+    fake._contents = new_contents(integers._contents.nbytes, integers._contents.origin)
+    fake.integers, fake.quantizer = integers, quantizer
     return fake
-
-
-def _unknown_like(contents: Any) -> Any:
-    return new_contents(contents.nbytes, contents.origin)
 
 
 def _integer_dtype(dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
@@ -71,11 +69,7 @@ def _integer_dtype(dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
 
 def _quantized_like(tensor: Tensor, quantizer: Quantizer) -> QuantizedFakeTensor:
     dtype = _integer_dtype(quantizer.dtype, tensor)
-    return _wrap(torch.empty_like(tensor, dtype=dtype, memory_format=_format_of(tensor)), quantizer)
-
-
-def _format_of(tensor: Tensor) -> torch.memory_format:
-    return torch._prims_common.suggest_memory_format(tensor)
+    return _wrap(torch.empty_like(tensor, dtype=dtype, memory_format=suggested_format(tensor)), quantizer)
 
 
 def _convert(converter: Converter, real: Tensor) -> Any:
@@ -143,12 +137,12 @@ def _set(call: Call, tensor: QuantizedFakeTensor, *args: Any) -> Any:
 
 @ops("dequantize")
 def _dequantize(call: Call, tensor: QuantizedFakeTensor) -> Tensor:
-    return torch.empty_like(tensor.integers, dtype=torch.float32, memory_format=_format_of(tensor))
+    return torch.empty_like(tensor.integers, dtype=torch.float32, memory_format=suggested_format(tensor))
 
 
 @ops("int_repr")
 def _int_repr(call: Call, tensor: QuantizedFakeTensor) -> Tensor:
-    return tensor.integers.clone(memory_format=_format_of(tensor))
+    return tensor.integers.clone(memory_format=suggested_format(tensor))
 
 
 @ops("qscheme")

@@ -6,7 +6,7 @@ from torch._prims_common import is_contiguous_for_memory_format_or_false
 
 from torch_fake.engine.inference import Call
 from torch_fake.rules.common.layouts import like
-from torch_fake.rules.toolkit import empty, require, surely
+from torch_fake.rules.common.toolkit import empty, require, surely
 
 CONTIGUOUS = torch.contiguous_format
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -11,7 +11,7 @@ from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import handler, rule
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value, literal
-from torch_fake.rules.toolkit import FLOATS, require, require_kernel
+from torch_fake.rules.common.toolkit import FLOATS, require, require_kernel
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from torch_fake.engine.devices import META
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import Function, rule
 from torch_fake.engine.out_variants import resize_output
-from torch_fake.rules.toolkit import dtype_name, surely
+from torch_fake.rules.common.toolkit import dtype_name, surely
 
 
 def formula(*names: str, casts: bool = False, copies: bool = False) -> Callable[[Function], Function]:
