@@ -136,3 +136,30 @@ def test_jagged_tensors():
     assert is_fake(fake)
     assert fake.shape == (fake + fake).shape == real.shape
     assert not is_fake(jagged() + 1)
+
+
+def channels_last_bytes():
+    return torch.ones(2, 3, 4, 5, dtype=torch.uint8).to(memory_format=torch.channels_last)
+
+
+def diagonals(layout=None):
+    matrix = torch.sparse.spdiags(torch.arange(6.0).view(2, 3), torch.tensor([0, 1]), (3, 4), layout)
+    return matrix, matrix._nnz(), matrix.to_dense().tolist()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch._make_per_tensor_quantized_tensor(channels_last_bytes(), 0.5, 1).int_repr(),
+        lambda: torch._make_per_channel_quantized_tensor(
+            channels_last_bytes(), torch.ones(3).double(), torch.zeros(3).long(), 1
+        ).int_repr(),
+        lambda: [(x := torch.ones(2, 3).t()), x.dequantize(), x.double().dequantize()],
+        diagonals,
+        lambda: diagonals(torch.sparse_csr),
+        lambda: torch._add_relu(torch.ones(2, 3).t(), 2),
+        lambda: torch._logcumsumexp(torch.ones(2, 3).t(), 0),
+    ],
+)
+def test_rarer_constructors_need_no_fallback(program):
+    agrees(program, allow_fallback_kernels=False)

@@ -30,7 +30,7 @@ _ALSO_POINTWISE = {
     "gelu", "gelu_backward", "elu", "elu_backward", "leaky_relu", "leaky_relu_backward", "mish", "mish_backward",
     "hardshrink", "hardshrink_backward", "softshrink", "softshrink_backward", "softplus", "softplus_backward",
     "hardsigmoid", "hardsigmoid_backward", "hardswish", "hardswish_backward", "hardtanh", "hardtanh_backward",
-    "heaviside", "gcd", "lcm",
+    "heaviside", "gcd", "lcm", "_add_relu",
 }  # fmt: skip
 # These look at the storage offset or size of an input, which cache keys otherwise leave out.
 _READS_PLACEMENT = {

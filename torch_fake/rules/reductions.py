@@ -77,7 +77,7 @@ def histc(call: Call, tensor: Tensor, bins: int = 100, *limits: Any, **out: Tens
     return outputs(call, out, (bins,), kernel_dtypes(call, (tensor, min(bins, 2), *limits), out))
 
 
-@eager_rule(kernels_of("cumsum", "cumprod"), aten.logcumsumexp, aten.cummax, aten.cummin)
+@eager_rule(kernels_of("cumsum", "cumprod"), aten.logcumsumexp, aten._logcumsumexp, aten.cummax, aten.cummin)
 def scan(call: Call, tensor: Tensor, dim: int, **kwargs: Any) -> Any:
     dtypes = kernel_dtypes(call, (tensor, dim), kwargs)
     is_in_place = call.op.written_names == ["self"]

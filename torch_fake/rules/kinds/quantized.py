@@ -15,9 +15,9 @@ from torch_fake.engine.conversion import OTHER_KINDS, Converter
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import intern
-from torch_fake.engine.operators import Entry, handler
+from torch_fake.engine.operators import Entry, handler, rule
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.rules.common.memory_formats import suggested_format
+from torch_fake.rules.common.memory_formats import preserved, suggested_format
 from torch_fake.rules.kinds.special import OpTable, require_kernel
 
 aten = torch.ops.aten
@@ -106,6 +106,24 @@ def quantize(call: Call, tensor: FakeTensor, *args: Any) -> QuantizedFakeTensor:
             tensor, Quantizer(named["dtype"], tensor.new_empty(()), tensor.new_empty((), dtype=torch.long))
         )
     return _quantized_like(tensor, Quantizer(named["dtype"], args[0], args[1], named.get("axis")))
+
+
+@handler(
+    aten._make_per_tensor_quantized_tensor.default, aten._make_per_channel_quantized_tensor.default,
+    reason="quantized", observed=False,
+)  # fmt: skip
+def from_integers(call: Call, integers: FakeTensor, *parameters: Any) -> QuantizedFakeTensor:
+    dtype = next((quantized for quantized, plain in _INTEGERS.items() if plain is integers.dtype), None)
+    if dtype is None:
+        raise RuntimeError(f"a quantized tensor is made from int8, uint8 or int32, not {integers.dtype}")
+    per_channel = len(parameters) > 2
+    like = integers.contiguous() if per_channel else integers
+    return _quantized_like(like, Quantizer(dtype, *parameters))
+
+
+@rule(aten.dequantize.self)
+def already_dense(call: Call, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float32 else preserved(tensor, torch.float32)
 
 
 @handler(

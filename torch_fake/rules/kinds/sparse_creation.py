@@ -69,6 +69,17 @@ def compressed_from_parts(call: Call, lines: Any, indices: Any, values: Any, siz
     return sparse_fake(call.engine, structure_of(options["layout"], size, parts), parts)
 
 
+@handler(aten._spdiags.default, reason="sparse", observed=False)
+def from_diagonals(call: Call, diagonals: Any, offsets: Any, shape: Any, layout: torch.layout | None = None) -> Any:
+    if diagonals.dim() not in (1, 2) or offsets.dim() > 1 or offsets.dtype is not torch.int64 or len(shape) != 2:
+        raise RuntimeError("spdiags takes a vector or matrix of diagonals, int64 offsets, and a shape of two sizes")
+    if (diagonals.shape[0] if diagonals.dim() == 2 else 1) != offsets.numel():
+        raise RuntimeError(f"Number of diagonals does not match the number of offsets ({offsets.numel()})")
+    structure = Structure(layout or COO, tuple(shape), diagonals.dtype, call.device, 0, layout not in (None, COO))
+    with call.engine.intercepting():
+        return with_new_count(call, structure, diagonals.numel())
+
+
 def _asks_for_sparse(*args: Any, **options: Any) -> bool:
     return options.get("layout") not in (None, torch.strided)
 
