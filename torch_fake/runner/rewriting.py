@@ -7,8 +7,11 @@ the syntax tree passes each call's result through `restore`. Lines, columns and 
 from __future__ import annotations
 
 import ast
+import gc
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -20,12 +23,15 @@ _PLACEHOLDER = "<the helpers of torch_fake>"
 _COMPILED_ELSEWHERE = re.compile(r"jit|vectorize|script")  # numba and the like read bytecode
 _NUMPY = ("np", "numpy")
 _RANKING_METHODS = {"argmin", "argmax", "argsort", "min", "max", "any", "all", "nonzero", "astype", "tolist"}
+_STRIPS_NOTHING = rb"(?!(?:ceil|floor|prod|isnan|isinf|isfinite|arange|zeros|ones|empty|dtype|[fi]info|random\.\w+)\()"
+_NOT_OF_A_LITERAL = rb"\((?![\"']|[\d.]+\))"
+# Each begins with plain text, which `re` finds quickly, and only then looks at what came before.
 _STRIPPING = [
-    re.compile(pattern)
-    for pattern in (
-        rb"float(?<![\w.]float)(?:\((?![\"'\d])|(?<=map\(float),)",
-        *(rb"%b\.(?<![\w.]%b\.)[\w.]+\(" % (name, name) for name in (b"math", b"np", b"numpy", b"statistics")),
-    )
+    re.compile(rb"float(?<![\w.]float)(?:%b|(?<=map\(float),)" % _NOT_OF_A_LITERAL),
+    *(
+        re.compile(rb"%b\.(?<![\w.]%b\.)%b[\w.]+%b" % (name, name, _STRIPS_NOTHING, _NOT_OF_A_LITERAL))
+        for name in (b"math", b"np", b"numpy", b"statistics")
+    ),
 ]
 _IMPORTED_BY_NAME = re.compile(rb"from (?:math|numpy|statistics) import (\([^)]*\)|.*)")
 
@@ -49,6 +55,19 @@ def stripping_lines(source: bytes) -> list[int]:
     return lines
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A tree has so many objects that making it would have all of the program's searched for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def rewritten(source: bytes, path: str, lines: list[int] | None = None) -> CodeType:
     """The code of a whole file of the user's, or of a library with only the functions at `lines` rewritten."""
     tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
