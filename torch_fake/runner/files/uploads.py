@@ -52,9 +52,9 @@ def _adapt_httpx(module: ModuleType) -> None:
 @when_imported("aiohttp.client")
 def _adapt_aiohttp(module: ModuleType) -> None:
     @redirects(module.ClientSession, "_request")
-    def send(original: Any, session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
+    async def send(original: Any, session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
         _check_request(method, urlsplit(str(str_or_url)).hostname or "", str_or_url)
-        return original(session, method, str_or_url, **options)
+        return await original(session, method, str_or_url, **options)
 
 
 @when_imported("wandb")
