@@ -222,3 +222,14 @@ if __name__ == "__main__":
     ran = subprocess.run(arguments, capture_output=True, text=True, timeout=300, env=environment)
     assert (ran.returncode, ran.stdout) == (0, "cuda:0\n" * 3 + "['old', 'childchildchild']\n"), ran.stderr
     assert contents() == before
+
+
+def test_fakes_do_not_replace_a_real_checkpoint_in_an_allowed_folder(run, project):
+    for folder in "data", "other":
+        (project / folder).mkdir()
+        (project / folder / "best.pt").write_bytes(b"trained weights")
+    paths = "other/best.pt", "data/new.pt", "data/best.pt"
+    source = f"import torch\nfor path in {paths}: torch.save(torch.randn(2), path)"
+    assert "would destroy a real file" in run(source, "--allow-writes", "data", status=1).err
+    assert (project / "data" / "new.pt").exists()
+    assert {(project / folder / "best.pt").read_bytes() for folder in ("data", "other")} == {b"trained weights"}

@@ -89,7 +89,6 @@ class Assumptions:
         self.last_reads: dict[
             Line, None
         ] = {}  # of unknown data, oldest first: a library may fail on it long afterwards
-        self.last_read_as_nan: Line | None = None
 
     def add(self, where: str, value: Any = None) -> None:
         new = parse_assumption(where) if value is None else _checked(where, value)

@@ -14,7 +14,6 @@ from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import TensorBase
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.errors import DataDependentOutputException, describe, describe_type, explain
-from torch_fake.engine.frames import user_line
 from torch_fake.engine.unknown_numbers import MARK, UnknownNumber, current_assumptions, needs_value
 from torch_fake.engine.values import MAX_ELEMENTS, Operand, is_small, known_value, literal
 
@@ -123,7 +122,6 @@ def to_float(fake: FakeTensor) -> float:
     value = _read_for(UnknownNumber, TensorBase.__float__, fake)
     if not isinstance(value, UnknownNumber):
         return value
-    fake._meta.engine.assumptions.last_read_as_nan = user_line()
     return MARK
 
 
@@ -181,7 +179,6 @@ def _array_of_unknown(fake: FakeTensor) -> Any:
         raise unknown_value_error(fake)
     from torch_fake.engine.unknown_arrays import unknown_array
 
-    fake._meta.engine.assumptions.last_read_as_nan = user_line()
     with real_kernels(), DisableTorchFunction():
         if assumed is not None:
             return assumed.numpy()

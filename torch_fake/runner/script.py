@@ -59,7 +59,9 @@ class Program:
 def as_main(program: Program) -> Iterator[types.ModuleType]:
     """Give the program its `__main__`, `argv` and path, and put ours back afterwards."""
     main = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     saved, folder = (sys.modules["__main__"], sys.argv, sys.path[:], sys.excepthook), os.getcwd()
     sys.modules["__main__"] = main
     sys.argv = [program.switch or program.target, *program.arguments]

@@ -18,11 +18,12 @@ from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, e
 from torch_fake.engine.pickling import rebuild_fake_storage, transfer
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.storage import FakeStorage
-from torch_fake.engine.unknown_numbers import current_assumptions
 
 SAFETENSORS_MARK = "fake tensors, saved by torch_fake: they hold no weights, and load only inside a FakeTensorMode"
 _MARKS = rebuild_fake_storage.__name__.encode(), SAFETENSORS_MARK.encode()
 _SEARCHED_BYTES = 1 << 24
+# Each says whether a write to the path goes elsewhere, as most do under `torch-fake run`.
+REDIRECTIONS: list[Callable[[Any], bool]] = []
 
 
 def _holds_fakes(path: str) -> bool:
@@ -37,14 +38,13 @@ def _holds_fakes(path: str) -> bool:
 
 
 def _is_at_risk(path: Any) -> bool:
-    """Under `torch-fake run`, every write goes to a scratch folder."""
-    return not current_assumptions().under_command and os.path.isfile(path) and os.path.getsize(path) > 0
+    return not any(redirects(path) for redirects in REDIRECTIONS) and os.path.isfile(path) and os.path.getsize(path) > 0
 
 
 def require_replaceable(path: Any) -> None:
     if _is_at_risk(path) and not _holds_fakes(path):
         problem = "saving fake tensors here would destroy a real file. It has not been touched."
-        remedy = "Save under another name, or use `torch-fake run`, which sends writes to a scratch folder."
+        remedy = "Save under another name, or let `torch-fake run` send the write to its scratch folder."
         raise UnsupportedFakeTensorException(explain(problem, os.fspath(path), remedy))
 
 

@@ -8,10 +8,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 from torch_fake.engine import patches
+from torch_fake.integrations.checkpoints.torch_save import REDIRECTIONS
 from torch_fake.runner.files.overlay import Overlay
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -144,6 +146,17 @@ def to_write(path: Any, *, keep: bool = False) -> str:
     """The path to hand to native code that writes a file, or with `keep` changes one."""
     with Translating(path) as overlay:
         return overlay.for_writing(resolve(overlay, path), keep=keep)
+
+
+def _spares_real_file(path: Any) -> bool:
+    if current.overlay is None:
+        return False
+    with Translating(path) as overlay:
+        virtual = Path(resolve(overlay, path))
+        return not any(virtual.is_relative_to(os.path.realpath(folder)) for folder in overlay.allowed.folders)
+
+
+REDIRECTIONS.append(_spares_real_file)
 
 
 def _renew_lock() -> None:
