@@ -131,7 +131,7 @@ def test_a_key_guard_can_be_left_twice_or_without_being_entered():
         guard.__enter__()
     for guard in [*entered[::-1], *entered, *unused]:
         guard.__exit__(None, None, None)
-    assert torch._C._dispatch_tls_local_exclude_set() == before
+    assert torch._C._dispatch_tls_local_exclude_set() == before and torch._C._is_torch_function_enabled()
 
 
 def test_torch_takes_a_symbols_kind_from_its_first_letter():

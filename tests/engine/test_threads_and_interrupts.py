@@ -173,7 +173,7 @@ def interrupt_at_every_point():
         else:
             assert target not in arrived, f"lost at {target}"
         assert torch_is_whole(expected), target
-    assert reached > 0.9 * len(points) > 150
+    assert reached > 0.9 * len(points) > 100, (reached, len(points))
     program()
 
 

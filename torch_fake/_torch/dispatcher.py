@@ -120,6 +120,17 @@ _ORDINARY_INCLUDED = _key_set("BackendSelect", "ADInplaceOrView")
 _ORDINARY_EXCLUDED = _key_set("AutocastCPU", "AutocastCUDA")
 
 
+def torch_function_guard() -> Any:
+    """A `DisableTorchFunction` whose `__exit__` restores the present state, whether it has been entered or not."""
+    guard = DisableTorchFunction()
+    try:
+        guard.__enter__()
+    finally:
+        guard.__exit__()
+    return guard
+
+
 def guards_for_ordinary_autograd() -> list[Any]:
     """Context managers, each of which can be left twice, or without having been entered."""
-    return [_C._InferenceMode(False), _C._ForceDispatchKeyGuard(_ORDINARY_INCLUDED, _ORDINARY_EXCLUDED)]
+    keys = _C._ForceDispatchKeyGuard(_ORDINARY_INCLUDED, _ORDINARY_EXCLUDED)
+    return [_C._InferenceMode(False), keys, torch_function_guard()]

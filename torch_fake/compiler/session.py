@@ -19,7 +19,6 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_grad_enabled, is_transformed
-from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.places import Locator
 from torch_fake.compiler.recorder import Recorder, Slot
 from torch_fake.engine import patches
@@ -114,7 +113,7 @@ class Session(TorchFunctionMode):
     def add_input(self, name: str, tensor: Tensor, dynamic: Any = None) -> FakeTensor:
         if id(tensor) in self.inputs:
             return self.inputs[id(tensor)].fake
-        with DisableTorchFunction(), ordinary_autograd(), self.recorder.paused():
+        with ordinary_autograd(), self.recorder.paused():
             fake = self._convert(name, tensor, dynamic)
             slot = self.recorder.bind(fake)
             if tensor.requires_grad and not tensor.is_inference():

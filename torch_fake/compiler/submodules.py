@@ -21,7 +21,7 @@ class _PerThread(threading.local):
 
 
 this_thread = _PerThread()
-_lock = threading.Lock()
+_lock = threading.RLock()
 _holders: set[object] = set()
 
 

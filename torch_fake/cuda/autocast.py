@@ -123,7 +123,7 @@ class _Kernels:
 
 
 _kernels = functools.cache(_Kernels)
-_registering = threading.Lock()
+_registering = threading.RLock()  # Python 3.14 leaves a lock held if an interrupt comes as it is taken
 
 
 def follow_autocast() -> None:

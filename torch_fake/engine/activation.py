@@ -68,10 +68,7 @@ def unset_fake_temporarily() -> _RealTorch:
 
 
 class ordinary_autograd(Block):
-    """Ops are recorded by autograd and seen by no mode, even in the middle of a dispatch or in inference mode.
-
-    Use it as `with ordinary_autograd(), DisableTorchFunction():`.
-    """
+    """Ops are recorded by autograd and seen by no mode, even in the middle of a dispatch or in inference mode."""
 
     def _way_back(self) -> Undo:
         self._guards = guards_for_ordinary_autograd()

@@ -73,7 +73,7 @@ class Converter:
         if real.layout != torch.strided or real.is_nested or real.is_quantized:
             problem = "this kind of tensor cannot be faked."
             raise UnsupportedFakeTensorException(explain(problem, f"{real.layout}, {real.dtype}", "Make it dense."))
-        with ordinary_autograd(), DisableTorchFunction():
+        with ordinary_autograd():
             twin = self._twins.get(real)
             if twin is None or not _stands(twin, real, request):
                 fake = self._make(real, make_shape and make_shape())
@@ -91,7 +91,7 @@ class Converter:
             (real.shape, real.dtype, real.requires_grad, real.is_inference() or real._version),
         )
         if twin is None or twin.real_state != state:
-            with ordinary_autograd(), DisableTorchFunction():
+            with ordinary_autograd():
                 twin = self._twins[real] = _Twin(make(), state, None, ())
             if isinstance(real, torch.nn.Parameter):
                 vars(twin.fake)["_is_param"] = True

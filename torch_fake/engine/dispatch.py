@@ -13,7 +13,7 @@ from torch import Tensor, get_default_dtype, is_inference_mode_enabled
 from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import Self
 
-from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot
+from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot, torch_function_guard
 from torch_fake.engine import activation, devices, imports, patches
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.assumptions import Assumptions
@@ -61,7 +61,7 @@ class Engine(Block, TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op = OPERATORS.get(id(func)) or operator_for(func)
-        key = [op, op.is_view or get_default_dtype(), is_inference_mode_enabled()]
+        key: list[Any] = [op, op.is_view or get_default_dtype(), is_inference_mode_enabled()]
         extend_key(key, args, op, self)
         if kwargs:
             key += kwargs
@@ -125,7 +125,7 @@ class Engine(Block, TorchDispatchMode):
         return super().__enter__()
 
     def _way_back(self) -> Undo:
-        return functools.partial(self._leave, activation.this_thread.depth)
+        return functools.partial(self._leave, activation.this_thread.depth, torch_function_guard())
 
     def _enter(self) -> Self:
         level = activation.this_thread.depth
@@ -143,7 +143,8 @@ class Engine(Block, TorchDispatchMode):
     def _on_entry(self) -> None:
         """For upper layers. If it fails or is interrupted, the mode is left again."""
 
-    def _leave(self, level: int) -> None:
+    def _leave(self, level: int, torch_function: Any) -> None:
+        torch_function.__exit__()  # Python 3.14 can deliver an interrupt between a C `__enter__` and its block
         activation.unwind(level)
         self._entries.discard((threading.get_ident(), level))
         if not self._entries:

@@ -93,7 +93,7 @@ def mask_gradient(call: Call, gradient: Tensor, mask: Tensor, value: Any) -> Any
 
 @functools.cache
 def _fmax_splits_ties() -> bool:
-    with ordinary_autograd(), DisableTorchFunction(), torch.enable_grad():
+    with ordinary_autograd(), torch.enable_grad():
         one = torch.ones((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(torch.fmax(one, one.detach()), one)[0] < 1)
 

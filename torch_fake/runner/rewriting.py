@@ -10,8 +10,6 @@ import ast
 import gc
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -55,21 +53,18 @@ def stripping_lines(source: bytes) -> list[int]:
     return lines
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A tree has so many objects that making it would have all of the program's searched for cycles."""
+def rewritten(source: bytes, path: str, lines: list[int] | None = None) -> CodeType:
+    """The code of a whole file of the user's, or of a library with only the functions at `lines` rewritten."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        gc.disable()  # a tree has so many objects that making it would have all of the program's searched for cycles
+        return _rewritten(source, path, lines)
     finally:
         if was_enabled:
             gc.enable()
 
 
-@_without_collections()
-def rewritten(source: bytes, path: str, lines: list[int] | None = None) -> CodeType:
-    """The code of a whole file of the user's, or of a library with only the functions at `lines` rewritten."""
+def _rewritten(source: bytes, path: str, lines: list[int] | None) -> CodeType:
     tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     try:
         if lines is None:

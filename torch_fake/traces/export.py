@@ -71,7 +71,7 @@ class TraceWriter:
 
     def __init__(self, path: str | os.PathLike[str], preset: GpuPreset, gpu_count: int) -> None:
         self._file = (gzip.open if os.fspath(path).endswith(".gz") else open)(path, "wt", encoding="utf-8")
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._correlation = self._steps = 0
         self._step_began = 0.0
         self._streams: dict[Stream, int] = {}

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.engine import patches
 from torch_fake.engine.activation import ordinary_autograd, unset_fake_temporarily
 from torch_fake.engine.conversion import OTHER_KINDS, Converter, as_intermediate
@@ -33,7 +32,7 @@ def _rewrap(converter: Converter, real: Any) -> Tensor:
     fakes = {name: converter.convert(part) if isinstance(part, Tensor) else part for name, part in parts.items()}
     if real.is_nested:
         _share_ragged_sizes(parts, fakes)
-    with ordinary_autograd(), DisableTorchFunction(), converter.engine:
+    with ordinary_autograd(), converter.engine:
         fake = type(real).__tensor_unflatten__(fakes, context, real.shape, real.stride())
         return fake.requires_grad_(real.requires_grad) if real.is_leaf else as_intermediate(fake.detach())
 
