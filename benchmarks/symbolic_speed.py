@@ -12,6 +12,7 @@ import sys
 import time
 from typing import Any
 
+import sympy.tensor.tensor  # noqa: F401  # sympy loads it for its first sum, which not every peer makes before the step
 import torch
 import torch._dynamo
 from torch._subclasses import fake_tensor as upstream

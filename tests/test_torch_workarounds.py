@@ -173,9 +173,18 @@ def test_a_bound_by_another_size_needs_no_run_time_assertion():
     assert count <= size and not list(symbolic.recorded_assertions(env))
 
 
-def test_make_fx_is_seen_to_be_tracing():
+def test_a_shallow_copy_has_no_history_and_a_version_of_its_own():
+    pattern = hollow(2, 3, strides=(1, 2))
+    with dispatcher.real_kernels():
+        first, second = tensors.shallow_copy(Hollow, pattern), tensors.shallow_copy(Hollow, pattern)
+    torch.autograd.graph.increment_version(first)
+    assert (first.stride(), first._base, first._version, second._version) == ((1, 2), None, 1, 0)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_is_seen_to_be_tracing(pre_dispatch):
     seen = []
-    make_fx(lambda x: seen.append(symbolic.is_tracing()) or x + 1)(torch.ones(1))
+    make_fx(lambda x: seen.append(symbolic.is_tracing()) or x + 1, pre_dispatch=pre_dispatch)(torch.ones(1))
     assert seen == [True] and not symbolic.is_tracing()
 
 

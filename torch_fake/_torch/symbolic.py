@@ -17,12 +17,12 @@ Bounds = tuple[Any, Any]  # integers, or None for no bound
 is_suppressed = ShapeEnv._suppress_guards_tls
 
 _mode_in, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
-_pre_dispatch_mode = torch._ops.mode_stack_state_for_pre_dispatch().get
+_pre_dispatch_modes = vars(torch._ops.mode_stack_state_for_pre_dispatch())["_ModeStackStateForPreDispatch__infra_modes"]
 
 
 def is_tracing() -> bool:
     """Whether `make_fx` records arithmetic on symbols. torch's own test takes five times as long."""
-    return _mode_in(_PROXY) is not None or _pre_dispatch_mode(0) is not None
+    return _mode_in(_PROXY) is not None or _pre_dispatch_modes[0] is not None
 
 
 class _SizeName(str):

@@ -9,6 +9,7 @@ from torch import Tensor
 _C: Any = torch._C
 
 make_wrapper = _C.TensorBase._make_wrapper_subclass
+shallow_copy = _C.TensorBase._make_subclass  # (class, tensor): the same geometry and storage, and no history
 raw_device = _C.TensorBase.device.__get__
 raw_storage = _C.TensorBase.untyped_storage
 raw_nbytes = _C.StorageBase.nbytes

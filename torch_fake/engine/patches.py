@@ -36,22 +36,30 @@ def if_held(install: Callable[[list[Undo]], None]) -> None:
 
 def assign(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Set `owner.name` to `make(original)`. All threads see it, so it must act as the original outside a mode."""
-    made: list[tuple[Any, Any]] = []
+    namespace = vars(owner)
+    made: tuple[Any, Any, Any, Undo] | None = None  # kept, since a mode may be entered very often
 
     def install(undo: list[Undo]) -> None:
-        original = getattr(owner, name, None)
-        if not made or made[0][0] is not original:
+        nonlocal made
+        original, stored = getattr(owner, name, None), namespace.get(name, _ABSENT)
+        if made is None or made[0] is not original or made[1] is not stored:
             replacement = make(original)
-            is_static = isinstance(vars(owner).get(name), staticmethod) and isinstance(replacement, FunctionType)
-            made[:] = [(original, staticmethod(replacement) if is_static else replacement)]
-        undo.append(functools.partial(_restore, owner, name, vars(owner).get(name, _ABSENT), made[0][1]))
-        setattr(owner, name, made[0][1])
+            if isinstance(stored, staticmethod) and isinstance(replacement, FunctionType):
+                replacement = staticmethod(replacement)
+            made = (
+                original,
+                stored,
+                replacement,
+                functools.partial(_restore, owner, namespace, name, stored, replacement),
+            )
+        undo.append(made[3])
+        setattr(owner, name, made[2])
 
     while_held(install)
 
 
-def _restore(owner: Any, name: str, original: Any, replacement: Any) -> None:
-    if vars(owner).get(name) is not replacement:
+def _restore(owner: Any, namespace: Any, name: str, original: Any, replacement: Any) -> None:
+    if namespace.get(name) is not replacement:
         return  # someone patched over it, and ours passes calls through
     if original is _ABSENT:
         delattr(owner, name)

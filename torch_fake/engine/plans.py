@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from torch_fake._torch.tensors import forbid_raw_access, make_wrapper, share_storage
+from torch_fake._torch.dispatcher import real_kernels
+from torch_fake._torch.tensors import forbid_raw_access, make_wrapper, shallow_copy, share_storage
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, tensors_in
 from torch_fake.engine.cache import Plan
 from torch_fake.engine.contents import Contents, Origin, new_contents
 from torch_fake.engine.devices import CPU
 from torch_fake.engine.frames import user_line
 from torch_fake.engine.inference import Call, Fresh, Outcome, Same, View
-from torch_fake.engine.metadata import Metadata, size_key, span_nbytes
+from torch_fake.engine.metadata import Metadata, Size, size_key, span_nbytes
 from torch_fake.engine.overlap import hazards, require_no_overlap
 from torch_fake.engine.tensor import FakeTensor, new_fake, new_view, restride
 
@@ -41,6 +43,8 @@ def _is_ordinary(meta: Metadata) -> bool:
 
 def _fresh_plan(output: Fresh, origin: Origin) -> Callable[[Any, Any], FakeTensor]:
     meta, offset, nbytes = output
+    if _is_copied(meta) and size_key(offset) == 0:
+        return _fresh_symbolic_plan(meta, nbytes, origin)
     if not _is_ordinary(meta) or size_key(offset) != 0 or size_key(nbytes) != span_nbytes(meta):
         return lambda args, kwargs: new_fake(meta, new_contents(nbytes, origin), offset)
     shape, stride, dtype, carrier = meta.shape, meta.stride, meta.dtype, meta.carrier
@@ -59,9 +63,56 @@ def _fresh_plan(output: Fresh, origin: Origin) -> Callable[[Any, Any], FakeTenso
     return make
 
 
+def _is_copied(meta: Metadata) -> bool:
+    """Copying a tensor with symbolic sizes is several times as quick as making one."""
+    return meta.symbolic and not (meta.conj or meta.neg) and meta.inference == torch.is_inference_mode_enabled()
+
+
+def _copier(meta: Metadata) -> Callable[[Tensor, Contents], FakeTensor]:
+    """Makes a fake at the start of a tensor's storage."""
+    pattern = make_wrapper(
+        FakeTensor, meta.shape, meta.stride, 0, None, meta.dtype, _STRIDED, meta.carrier, storage_size=0
+    )
+
+    def copy(owner: Tensor, contents: Contents) -> FakeTensor:
+        with real_kernels():
+            tensor = shallow_copy(FakeTensor, pattern)
+        share_storage(tensor, owner)
+        tensor._meta, tensor._contents = meta, contents
+        return tensor
+
+    return copy
+
+
+def _fresh_symbolic_plan(meta: Metadata, nbytes: Size, origin: Origin) -> Callable[[Any, Any], FakeTensor]:
+    copy, carrier = _copier(meta), meta.carrier
+
+    def make(args: Args, kwargs: Kwargs) -> FakeTensor:
+        owner = make_wrapper(FakeTensor, (), (), None, None, meta.dtype, _STRIDED, carrier, storage_size=nbytes)
+        forbid_raw_access(owner)
+        return copy(owner, new_contents(nbytes, origin))
+
+    return make
+
+
+def _symbolic_view_plan(meta: Metadata) -> Callable[[Any, Any], FakeTensor]:
+    """For a view that starts where `args[0]` does."""
+    copy = _copier(meta)
+
+    def make(args: Args, kwargs: Kwargs) -> FakeTensor:
+        base = args[0]
+        if type(start := base.storage_offset()) is int and not start:
+            return copy(base, base._contents)
+        return new_view(meta, base, start)
+
+    return make
+
+
 def _view_plan(output: View) -> Callable[[Any, Any], FakeTensor]:
     """Makes a view of `args[0]`."""
     meta, _, offset, relative = output
+    if _is_copied(meta) and relative and size_key(offset) == 0:
+        return _symbolic_view_plan(meta)
     if not _is_ordinary(meta) or not relative:
         return lambda args, kwargs: new_view(meta, args[0], _offset(output, args[0]))
     shape, stride, dtype, carrier = meta.shape, meta.stride, meta.dtype, meta.carrier

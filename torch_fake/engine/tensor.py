@@ -219,23 +219,27 @@ class FakeTensor(Tensor):
         return new_view(layout, memo[key], self.storage_offset())
 
 
-def new_fake(meta: Metadata, contents: Contents, offset: Size = 0) -> FakeTensor:
+def _new_wrapper(meta: Metadata, contents: Contents, offset: Size, nbytes: Size) -> FakeTensor:
     if meta.inference != torch.is_inference_mode_enabled():
         with InferenceMode(meta.inference):  # a view is an inference tensor exactly if its base is
-            return new_fake(meta, contents, offset)
+            return _new_wrapper(meta, contents, offset, nbytes)
     tensor = make_wrapper(
-        FakeTensor, meta.shape, meta.stride, offset, None, meta.dtype, torch.strided, meta.carrier,
-        storage_size=contents.nbytes,
-    )  # fmt: skip
-    forbid_raw_access(tensor)
+        FakeTensor, meta.shape, meta.stride, offset, None, meta.dtype, torch.strided, meta.carrier, storage_size=nbytes
+    )
     if meta.conj or meta.neg:
         set_bits(tensor, meta.conj, meta.neg)
     tensor._meta, tensor._contents = meta, contents
     return tensor
 
 
+def new_fake(meta: Metadata, contents: Contents, offset: Size = 0) -> FakeTensor:
+    tensor = _new_wrapper(meta, contents, offset, contents.nbytes)
+    forbid_raw_access(tensor)
+    return tensor
+
+
 def new_view(meta: Metadata, base: FakeTensor, offset: Size) -> FakeTensor:
-    tensor = new_fake(meta, base._contents, offset)
+    tensor = _new_wrapper(meta, base._contents, offset, 0)  # its own storage is replaced at once
     share_storage(tensor, base)
     return tensor
 

@@ -23,6 +23,7 @@ class _Aliases:
     def __init__(self) -> None:
         self.functions: dict[str, tuple[Any, Callable[..., Any]]] = {}  # the original, unwrapped, and its replacement
         self._found: dict[str, list[tuple[Namespace, str]]] = {}
+        self._made: dict[str, StandInFunction] = {}
         self._searched: set[str] = set()
         self._counts = 0, 0
 
@@ -39,9 +40,12 @@ class _Aliases:
         if name not in self.functions:
             return stand_ins.BY_NAME[name] if held is original_of(stand_ins.BY_NAME[name]) else None
         original, replacement = self.functions[name]
-        # Another patch, such as the command's redirection of files, may have come first.
-        innermost = inspect.unwrap(held, stop=lambda each: isinstance(each, StandInFunction))
-        return StandInFunction(held, replacement) if innermost is original else None
+        if name not in self._made or original_of(self._made[name]) is not held:
+            # Another patch, such as the command's redirection of files, may have come first.
+            if inspect.unwrap(held, stop=lambda each: isinstance(each, StandInFunction)) is not original:
+                return None
+            self._made[name] = StandInFunction(held, replacement)
+        return self._made[name]
 
     def _search_new_modules(self) -> None:
         counts = len(self.functions) + len(stand_ins.BY_NAME), len(sys.modules)

@@ -64,7 +64,8 @@ class _Symbolic(Call):
 
 
 def _by_static_rules(call: Call) -> Outcome:
-    if not call.op.rules and not call.op.out_names:
+    # A view's own C++ would only throw, which takes over ten milliseconds.
+    if call.op.is_view or not (call.op.rules or call.op.out_names):
         raise NotImplementedError
     return infer(_AsIfStatic(call.engine, call.op, call.args, call.kwargs))
 

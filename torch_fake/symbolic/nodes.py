@@ -4,6 +4,7 @@ in sympy, so there is one node for each formula, and it remembers its results.""
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -204,6 +205,7 @@ class NodeTable:
             # C++ calls these for every size of every tensor, and a built-in method answers without running any Python.
             for name, kind in (("is_int", int), ("is_float", float), ("is_bool", bool), ("is_nested_int", None)):
                 vars(node)[name] = (plain.pytype is kind).__bool__
+            vars(node)["clone"] = itertools.repeat(node).__next__
             node.refresh()
             self._nodes[key] = node
         return node

@@ -102,6 +102,8 @@ class Questions:
 
     def proven(self, node: Node) -> Any:
         """The value, if bounds and guards leave only one."""
+        if node.settled is None and _is_about_overflow(node):
+            return self.ask(node)
         expr, state = node.expr, state_of(self.env)
         if node.settled is None and node.notes.get("unproven in") != state:
             plain = self._is_plain_from_bounds(node)
