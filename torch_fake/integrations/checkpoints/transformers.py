@@ -1,5 +1,6 @@
 """`from_pretrained` and `save_pretrained` in a mode."""
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -7,7 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_fake.engine.frames import user_frame
 from torch_fake.engine.imports import when_imported
+from torch_fake.engine.operators import handler
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.unknown_numbers import current_assumptions
@@ -56,10 +59,15 @@ def _keep_plain_layers(module: ModuleType) -> None:
 def _tie_as_configured(module: ModuleType) -> None:
     """Where a checkpoint has both of two tied weights, they are tied only if their numbers are equal."""
 
-    def are_equal(original: Any, source: Tensor, target: Tensor) -> bool:
+    def are_equal(caller: Any, source: Tensor, target: Tensor) -> bool:
         if source.data_ptr() != target.data_ptr() or not source.data_ptr():
             current_assumptions().note("weights that the configuration ties are equal in the checkpoint")
         return source.shape == target.shape
 
     if hasattr(module, "_tied_params_are_equal"):
         replaces(module, "_tied_params_are_equal")(are_equal)
+    else:  # older versions, such as those for Python 3.10, call `torch.equal` themselves
+        code = inspect.unwrap(module.PreTrainedModel.tie_weights).__code__
+        handler("aten.equal", when=lambda *_: user_frame().f_code is code, reason="reads a value", observed=False)(
+            are_equal
+        )
