@@ -62,3 +62,11 @@ def test_anything_else_is_unknown(name):
 def test_a_branch_on_positions_is_guarded(mode):
     assert (torch.arange(mode.symint("seq", 5)) < 512).all()
     assert mode.broken_guards(seq=513) and not mode.broken_guards(seq=512)
+
+
+def test_layer_drop_at_a_rate_of_zero_needs_no_draw(mode):
+    mode.symint("batch", 4)
+    assert not torch.rand([]) < 0.0
+    for unknown in (torch.rand([]) < 0.1, torch.rand([]) - 1 < 0.0, torch.rand([]).sub_(1) < 0.0):
+        with pytest.raises(RuntimeError, match="depends on values"):
+            bool(unknown)

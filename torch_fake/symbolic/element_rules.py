@@ -178,6 +178,11 @@ _RULES: dict[str, Callable[[Operator, Metadata, Kwargs], Any]] = {
 
 class ElementTracker(Observer):
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
+        if op.func is torch.ops.aten.rand.default and not result.dim():
+            return _note_draw
+        is_sign_test = op.func is torch.ops.aten.lt.Scalar and type(args[1]) is float and args[1] == 0
+        if is_sign_test and not result.dim():
+            return _record_sign_test
         if not op.is_aten or op.name not in _RULES or op.written_names or not isinstance(result, FakeTensor):
             return None
         fractions: list[Any] = []
@@ -185,6 +190,16 @@ class ElementTracker(Observer):
         if fractions or result.dtype not in DTYPES or result.dim() > MAX_DIMENSIONS or result.device.type == "meta":
             return None
         return functools.partial(_record, op)
+
+
+def _note_draw(args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
+    result._contents.memo = {_note_draw: result._meta}
+
+
+def _record_sign_test(args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
+    """Layer drop asks `torch.rand([]) < rate` even at a rate of 0, where no draw could make it true."""
+    if (args[0]._contents.memo or {}).get(_note_draw) is args[0]._meta:
+        Formula(result._meta, lambda: sympy.false, 1).attach(result)
 
 
 def _record(op: Operator, args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
