@@ -110,8 +110,8 @@ def without_our_keys() -> Any:
 def real_kernels() -> Any:
     """Ops on real tensors meet no mode, transform, autocast or autograd, and conj and neg bits are honoured.
 
-    Use it as `with real_kernels(), DisableTorchFunction():`. Both are written in C, so no interrupt can fall between
-    a switch and its undoing, as it could in one context manager written in Python.
+    Use it as `with real_kernels(), DisableTorchFunction():`. Both are written in C, which leaves an interrupt less
+    room between a switch and its undoing than one context manager written in Python would: none before Python 3.14.
     """
     return _C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, _PLAIN_EXCLUDED)
 

@@ -137,7 +137,8 @@ def _preserved_modules(session: _Trace) -> Iterator[None]:
 def _without_python_randomness(target: Any) -> Iterator[None]:
     before = _random_states()
     yield
-    if any(_random_states()[name] != state for name, state in before.items()):
+    after = _random_states()
+    if any(after[name] != state for name, state in before.items()):
         raise UnsupportedFakeTensorException(
             f"{name_of_frame(target)} draws from Python's or numpy's generator, and a graph would hold this one draw.\n"
             f"  {place_of(target).line.quoted()}\nDraw with torch, pass the number in, or use torch_fake.compile."

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 class _Thread(threading.local):
     # Unlike torch's mode slot, this stays set while an op is being dispatched.
     engine: Engine | None = None
-    depth = 0
 
     def __init__(self) -> None:
         self.outer: list[tuple[Engine | None, tuple[Any, bool, bool, bool]]] = []
@@ -35,12 +34,12 @@ this_thread = _Thread()
 def push(engine: Engine | None) -> None:
     """Make `engine`, or real torch, answer on this thread."""
     this_thread.outer.append((this_thread.engine, thread_switches()))
-    this_thread.engine, this_thread.depth = engine, len(this_thread.outer)
+    this_thread.engine = engine
     set_thread_switches(engine, engine is not None, engine is not None)
 
 
 def depth() -> int:
-    return this_thread.depth
+    return len(this_thread.outer)
 
 
 def unwind(level: int) -> None:
@@ -48,13 +47,12 @@ def unwind(level: int) -> None:
     if level < len(this_thread.outer):
         this_thread.engine, switches = this_thread.outer[level]
         set_thread_switches(*switches)
-        this_thread.depth = level
         del this_thread.outer[level:]
 
 
 class _RealTorch(Block, ContextDecorator):
     def _way_back(self) -> Undo:
-        return functools.partial(unwind, this_thread.depth)
+        return functools.partial(unwind, depth())
 
     def _enter(self) -> Engine | None:
         engine = this_thread.engine

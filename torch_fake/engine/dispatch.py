@@ -125,10 +125,10 @@ class Engine(Block, TorchDispatchMode):
         return super().__enter__()
 
     def _way_back(self) -> Undo:
-        return functools.partial(self._leave, activation.this_thread.depth, torch_function_guard())
+        return functools.partial(self._leave, activation.depth(), torch_function_guard())
 
     def _enter(self) -> Self:
-        level = activation.this_thread.depth
+        level = activation.depth()
         patches.hold(level)
         if activation.this_thread.engine is not self:
             imports.adapt_loaded_modules()

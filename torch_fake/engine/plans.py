@@ -37,8 +37,12 @@ def build_plan(call: Call, outcome: Outcome) -> Plan:
     return _general_plan(call, outcome)
 
 
+def _has_default_flags(meta: Metadata) -> bool:
+    return not (meta.conj or meta.neg) and meta.inference == torch.is_inference_mode_enabled()
+
+
 def _is_ordinary(meta: Metadata) -> bool:
-    return not (meta.conj or meta.neg or meta.symbolic) and meta.inference == torch.is_inference_mode_enabled()
+    return not meta.symbolic and _has_default_flags(meta)
 
 
 def _fresh_plan(output: Fresh, origin: Origin) -> Callable[[Any, Any], FakeTensor]:
@@ -65,7 +69,7 @@ def _fresh_plan(output: Fresh, origin: Origin) -> Callable[[Any, Any], FakeTenso
 
 def _is_copied(meta: Metadata) -> bool:
     """Copying a tensor with symbolic sizes is several times as quick as making one."""
-    return meta.symbolic and not (meta.conj or meta.neg) and meta.inference == torch.is_inference_mode_enabled()
+    return meta.symbolic and _has_default_flags(meta)
 
 
 def _copier(meta: Metadata) -> Callable[[Tensor, Contents], FakeTensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torch_fake._torch.dispatcher import without_our_keys
+from torch_fake._torch.flex import has_other_dispatch_modes
 from torch_fake.engine import patches
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.errors import DynamicOutputShapeException, UnsupportedOperatorException, describe, explain
@@ -73,12 +74,8 @@ def _answer(op: Any, answer: Function) -> None:
 
     @patches.replaces(type(op), "__call__")
     def call(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args, **kwargs) if _is_watched() else answer(*args, **kwargs)
-
-
-def _is_watched() -> bool:
-    """A tracer or counter above the mode has to see the operator itself."""
-    return torch._C._len_torch_dispatch_stack() > 1
+        # A tracer or counter above the mode has to see the operator itself.
+        return original(self, *args, **kwargs) if has_other_dispatch_modes() else answer(*args, **kwargs)
 
 
 @patches.replaces(torch._ops.HigherOrderOperator, "__call__")

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torch_fake._torch.memory import running_backward
 from torch_fake.engine.patches import replaces
 from torch_fake.runner.membership import this_run
 
@@ -77,5 +78,5 @@ def _make_optimizer(original: Any, optimizer: Optimizer, *args: Any, **kwargs: A
 @replaces(torch.autograd, "backward")
 def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    if this_run.session is not None and torch._C._current_graph_task_id() < 0:  # not a checkpoint's inner pass
+    if this_run.session is not None and running_backward() < 0:  # not a checkpoint's inner pass
         this_run.session.steps.backward_ended()
