@@ -100,10 +100,11 @@ class Profile:
         devices = [self._gpu_report(index) for index in range(count)]
         host = reports.device_report("cpu", self._holdings.host)
         layers = list(self._sites.layers.values())
+        fits = None if self.mode.memory.capacity is None else all(device.fits for device in devices)
         return Report(
             version=reports.FORMAT_VERSION,
             gpu=preset.name,
-            fits=None if self.mode.memory.capacity is None else all(device.fits for device in devices),
+            fits=None if fits and any(note.lost for note in self.mode.notes) else fits,
             devices=devices,
             host=host,
             steps=work.steps,
@@ -131,6 +132,7 @@ class Profile:
         return report
 
     def _notes(self) -> Iterator[str]:
+        yield from (note.text for note in self.mode.notes)
         if unsized := self.mode.memory.unsized - self._unsized_before + self._holdings.unsized:
             yield f"The peak leaves out {unsized:,} tensors whose sizes depend on data and have no limit."
         if self._work.uncounted:

@@ -24,6 +24,7 @@ from torch_fake.engine.errors import add_context
 from torch_fake.engine.inference import Call, Outcome, infer
 from torch_fake.engine.keys import UNKEYABLE, extend_key
 from torch_fake.engine.metadata import Interned
+from torch_fake.engine.notes import Notes
 from torch_fake.engine.observers import Observer
 from torch_fake.engine.operators import OPERATORS, Operator, operator_for
 from torch_fake.engine.planning import handler_for, run_and_plan, run_handler
@@ -55,6 +56,7 @@ class Engine(Block, TorchDispatchMode):
         self.converter = Converter(self)
         self.generators = Generators()
         self.assumptions = Assumptions()
+        self.notes = Notes()
         self.infer: Callable[[Call], Outcome] = infer  # a mode with a shape environment wraps it
         self.thread = _PerThread()
         self._entries: set[tuple[int, int]] = set()  # the thread and depth of each `with` that is open
