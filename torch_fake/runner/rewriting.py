@@ -14,7 +14,6 @@ from types import CodeType
 from typing import Any
 
 from torch_fake.runner import restoring
-from torch_fake.runner.files import unlisted
 
 # The code holds the helpers as a constant, so it needs no name, and works in any process that it is pickled to.
 _PLACEHOLDER = "<the helpers of torch_fake>"
@@ -37,7 +36,7 @@ _IMPORTED_BY_NAME = re.compile(rb"from (?:math|numpy|statistics) import (\([^)]*
 class _Helpers:
     restore, operand = staticmethod(restoring.restore), staticmethod(restoring.operand)
     for_numpy, percent = staticmethod(restoring.for_numpy), staticmethod(restoring.percent)
-    tolerant, redirected = staticmethod(restoring.tolerant), staticmethod(unlisted.redirected)
+    tolerant = staticmethod(restoring.tolerant)
 
 
 def stripping_lines(source: bytes) -> list[int]:
@@ -115,8 +114,6 @@ class _Rewriter(ast.NodeTransformer):
             callee.value = _through("operand", callee.value, at=callee.value)
         elif name in restoring.TOLERANT_NAMES:
             node.func = _through("tolerant", callee, at=callee)
-        elif self.is_users and unlisted.may_take_a_file(name):
-            node.func = _through("redirected", callee, at=callee)
         return _through("restore", node, at=node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
