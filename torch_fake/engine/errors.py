@@ -1,6 +1,6 @@
 """The exceptions, and the shape of every message: problem, user's line, inputs, remedy."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,6 +11,9 @@ _LONGEST_LIST = 6
 
 class FakeTensorError(RuntimeError):
     """Something that a real run could do and a fake one cannot."""
+
+    # False where callers probe and carry on, as with telemetry. Catching it then leaves the verdict standing.
+    loses_work: ClassVar[bool] = True
 
 
 class DataDependentOutputException(FakeTensorError):
