@@ -55,6 +55,7 @@ class Profile:
             stack.enter_context(_after_every_forward(self._after_forward))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(self._work.counting(self.mode))
             try:
                 yield self
             except torch.OutOfMemoryError as error:
@@ -91,7 +92,6 @@ class Profile:
         if this_thread.engine is self.mode and self._sites.thread.stepping:
             self._sites.thread.stepping = False
             self._holdings.claim_for_optimizer(optimizer)
-            self._work.stepped(optimizer)
 
     def report(self) -> Report:
         """The findings so far."""
@@ -107,7 +107,7 @@ class Profile:
             fits=None if fits and any(note.lost for note in self.mode.notes) else fits,
             devices=devices,
             host=host,
-            steps=work.steps,
+            steps=work.count,
             step=None if work.last_step is None else reports.work_report(work.last_step),
             total=reports.work_report(work.totals()),
             time_median_error=accuracy(preset).median_error,
@@ -137,7 +137,7 @@ class Profile:
             yield f"The peak leaves out {unsized:,} tensors whose sizes depend on data and have no limit."
         if self._work.uncounted:
             yield f"FLOPs or time are missing for calls of {', '.join(sorted(self._work.uncounted))}."
-        if self._work.steps == 1:
+        if self._work.count == 1:
             yield "Only one step ran. Later ones also hold the optimizer's state during forward, and may peak higher."
 
     def print(self) -> None:

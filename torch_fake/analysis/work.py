@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from torch_fake.analysis.messages import Message
 from torch_fake.analysis.quantities import Quantity, Tally
 from torch_fake.analysis.schedule import Schedule
 from torch_fake.analysis.sites import Sites
+from torch_fake.analysis.steps import Steps
 from torch_fake.analysis.timing import OpCall, collective_seconds, kernel_time
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.memory.sizes import UnboundedSize
@@ -52,35 +52,33 @@ class Totals:
         )
 
 
-class Work(Listener):
+class Work(Listener, Steps):
     def __init__(self, mode: FakeTensorMode, sites: Sites, trace: TraceWriter | None) -> None:
         self.mode, self.machine, self.sites, self.trace = mode, mode.machine, sites, trace
         self.schedule = Schedule(trace)
-        self.steps = 0
+        Steps.__init__(self)
         self.last_step: Totals | None = None
         self.uncounted: set[str] = set()  # ops whose sizes have no limit, or whose formula refused them
         self._totals = Totals()
-        self._at_first_forward: Totals | None = None
-        self._at_last_step: weakref.WeakKeyDictionary[Optimizer, tuple[int, Totals]] = weakref.WeakKeyDictionary()
+        self._at_forward: Totals | None = None
+        self._at_step = self._at_update = Totals()
 
     def totals(self) -> Totals:
         self._totals.microseconds = self.schedule.end
         return self._totals.since(Totals())
 
     def forward_began(self) -> None:
-        if self._at_first_forward is None:
-            self._at_first_forward = self.totals()
+        if self._at_forward is None and self.count <= 1:
+            self._at_forward = self.totals()
 
-    def stepped(self, optimizer: Optimizer) -> None:
-        """A step lasts from one update by an optimizer to its next. The first leaves out the building of the model."""
-        now = self.totals()
-        count, before = self._at_last_step.get(optimizer) or (max(self.steps - 1, 0), self._at_first_forward)
-        self._at_last_step[optimizer] = count + 1, now
-        self.last_step = now.since(before or Totals())
-        if count + 1 > self.steps:
-            self.steps = count + 1
+    def updated(self, optimizer: Optimizer, begins_step: bool) -> None:
+        """A step lasts from the last update of the step before. The first leaves out the building of the model."""
+        if begins_step:
+            self._at_step = self._at_update if self.count > 1 else self._at_forward or Totals()
             if self.trace is not None:
                 self.trace.end_step(self.schedule.host)
+        self._at_forward, self._at_update = None, self.totals()
+        self.last_step = self._at_update.since(self._at_step)
 
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
         if op.is_view:

@@ -1,82 +1,113 @@
-"""Counting optimizer steps, and stopping after enough of them."""
+"""Stopping a program after enough steps."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_fake._torch.memory import running_backward
-from torch_fake.engine.patches import replaces
-from torch_fake.runner.membership import this_run
+from torch_fake._torch.memory import ACCUMULATE_GRAD, running_backward
+from torch_fake.analysis.steps import Steps, first_parameter
+from torch_fake.engine.activation import this_thread
+from torch_fake.engine.arguments import tensors_in
 
 
 class StepsDone(SystemExit):
     """Unwinds the script. It passes `except Exception`, and ends a thread or a child process quietly."""
 
 
-class StepCounter:
-    """Optimizers that take turns, as in a GAN, share one step. One that is made later goes on from the count."""
+class StepCounter(Steps):
+    """Stops at the last update of the last step if it can tell that no other follows, and else when the next begins."""
 
     def __init__(self, limit: int | None) -> None:
+        super().__init__()
         self.limit = limit
-        self.count = 0
         self.is_done = False
         self.backward_passes = 0  # while there is no optimizer
         self._has_optimizer = False
-        self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # By id. Only a run of one step, which has no earlier one to go by, needs to know which have gradients.
+        self._with_gradients: set[int] = set()
+        self._updated: set[int] = set()
+        self._hooks = ExitStack()
+
+    @contextmanager
+    def counting(self, mode: Any = None) -> Iterator[None]:
+        with super().counting(mode), self._hooks:
+            yield
 
     def add(self, optimizer: Optimizer) -> None:
+        super().add(optimizer)
         self._has_optimizer = True
-        self._counts.setdefault(optimizer, self.count)
 
-    def backward_ended(self) -> None:
-        """A script that updates its weights by hand has nothing else to count."""
-        if not self._has_optimizer:
+    def updating(self, begins_step: bool) -> None:
+        self._has_optimizer = True
+        if begins_step and self._is_in_last_step:
+            self._stop()
+
+    def updated(self, optimizer: Optimizer, begins_step: bool) -> None:
+        if self.limit is not None and self.passes:
+            self._updated.update(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        if running_backward() < 0:
+            self._stop_if_complete()
+
+    def backward_begins(self, outputs: Any, is_outermost: bool) -> None:
+        if is_outermost and self.passes and self._awaits_no_optimizer():
+            self._stop()
+        super().backward_begins(outputs, is_outermost)
+        if self.limit == 1:
+            self._with_gradients.update(map(id, _parameters_behind(outputs)))
+
+    def backward_ended(self, has_updated: bool) -> None:
+        if has_updated:
+            self._stop_if_complete()
+        elif not self._has_optimizer:  # a script that updates its weights by hand has nothing else to count
             self.backward_passes += 1
             if self.backward_passes == self.limit:
                 self._stop()
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
-            yield
+    @property
+    def _is_in_last_step(self) -> bool:
+        return self.limit is not None and self.count >= self.limit
 
-    def _before(self, optimizer: Optimizer, *call: Any) -> None:
-        self.add(optimizer)
-        if self.limit is not None and self._counts[optimizer] >= self.limit:
+    def _awaits_no_optimizer(self) -> bool:
+        return self._is_in_last_step and len(self.in_step) >= len(self.optimizers)
+
+    def _stop_if_complete(self) -> None:
+        """A step takes as many updates as the one before. The first must reach every parameter with a gradient."""
+        if not self._awaits_no_optimizer() or (self.count == 1 and not self.passes):  # that may be a warm-up
+            return
+        if self.updates >= self.updates_in_step_before and self._with_gradients <= self._updated:
             self._stop()
-        self._stepping.add(optimizer)
+        self._hooks.close()
+        self._hooks.enter_context(register_module_forward_pre_hook(self._before_forward))
 
-    def _after(self, optimizer: Optimizer, *call: Any) -> None:
-        if optimizer not in self._stepping:
-            return  # a subclass's step has called its parent's
-        self._stepping.discard(optimizer)
-        self._counts[optimizer] += 1
-        self.count = max(self.count, self._counts[optimizer])
-        if self.limit is not None and min(self._counts.values()) >= self.limit:
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if this_thread.engine is self._mode and running_backward() < 0 and self._awaits_no_optimizer():
             self._stop()
 
     def _stop(self) -> None:
         self.is_done = True
+        self._hooks.close()  # `finally` blocks may still call modules
+        idle = [each for each in self.optimizers if each not in self.in_step]
+        if names := {type(each).__name__ for each in idle if id(first_parameter(each)) not in self._updated}:
+            self._mode.notes.add(
+                f"The run stopped before an optimizer ({', '.join(sorted(names))}) had made its first update, so its "
+                "state and its work are left out. Run more steps."
+            )
         raise StepsDone
 
 
-@replaces(Optimizer, "__init__")
-def _make_optimizer(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-    original(optimizer, *args, **kwargs)
-    if this_run.session is not None:
-        this_run.session.steps.add(optimizer)
-
-
-@replaces(torch.autograd, "backward")
-def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    if this_run.session is not None and running_backward() < 0:  # not a checkpoint's inner pass
-        this_run.session.steps.backward_ended()
+def _parameters_behind(outputs: Any) -> Iterator[Tensor]:
+    """Those that a backward pass from these tensors reaches."""
+    waiting = [tensor.grad_fn for tensor in tensors_in((outputs,))]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if type(node) is ACCUMULATE_GRAD and isinstance(node.variable, nn.Parameter):
+                yield node.variable
