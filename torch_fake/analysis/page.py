@@ -67,6 +67,7 @@ def render_page(report: Report, title: str) -> str:
         title=title,
         report=report,
         verdict=wording.verdict(report),
+        notes=wording.note_rows(report),
         rows=[*wording.memory_rows(report), *wording.work_rows(report)],
         charts=[(device, _chart(device)) for device in (*report.devices, report.host) if device.peak_allocated_bytes],
         children=children,

@@ -11,13 +11,17 @@ from typing import TYPE_CHECKING, Any
 from torch_fake.analysis.ledger import CATEGORIES, Ledger
 from torch_fake.analysis.quantities import Formula, Quantity, Tally
 from torch_fake.analysis.sites import Layer, Site
+from torch_fake.analysis.units import size
 from torch_fake.analysis.work import MICROSECONDS, Totals
+from torch_fake.engine.notes import labelled
 
 if TYPE_CHECKING:
     from torch_fake.analysis.holdings import Shortage
 
 FORMAT_VERSION = 1
 NO_MODULE, BEFORE_PROFILE = "(no module)", "(before the profile)"
+# What nine distributed jobs held outside the allocator, CUDA context included, by their public out-of-memory messages.
+_LEAST_WITH_NCCL, _MEDIAN_WITH_NCCL, _MOST_WITH_NCCL = 366 << 20, 1446 << 20, 4291 << 20
 
 
 @dataclass
@@ -52,6 +56,17 @@ class DeviceReport:
     first_overflow: Overflow | None = None
     worst_overflow: Overflow | None = None
     out_of_memory_error: str | None = None
+
+
+@dataclass
+class CardReport:
+    """A card that child processes or other ranks use, at its fullest."""
+
+    card: int  # its place in the machine, whatever CUDA_VISIBLE_DEVICES makes each process call it
+    processes: int
+    needed_bytes: int
+    capacity_bytes: int
+    fits: bool
 
 
 @dataclass
@@ -112,6 +127,38 @@ class Report:
     time_accuracy: str
     modules: list[ModuleReport]
     notes: list[str]
+    cards: list[CardReport] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.fits is None:
+            self.cut_short()
+        if self.fits and any(each.seconds for each in self.total.collectives):
+            self.mind_nccl()
+
+    def has_notes(self, label: str) -> bool:
+        return any(labelled(note)[0] == label for note in self.notes)
+
+    def mind_nccl(self) -> None:
+        """NCCL's buffers are not modelled. Say so where they could be what does not fit."""
+        device = self.fullest
+        if device.capacity_bytes is None or any(note.startswith("NCCL") for note in self.notes):
+            return
+        if (room := device.capacity_bytes - (device.peak_reserved_bytes or 0)) < _MOST_WITH_NCCL:
+            self.notes.append(
+                f"NCCL's buffers are not counted, and PyTorch leaves only {size(room)} for them and the CUDA context. "
+                f"Nine real jobs held from {size(_LEAST_WITH_NCCL)} to {size(_MOST_WITH_NCCL)} there, with a median of "
+                f"{size(_MEDIAN_WITH_NCCL)}. Give your own figure with --context-mib."
+            )
+
+    def add_card(self, card: CardReport) -> None:
+        self.cards.append(card)
+        self.fits = self.fits if card.fits else False
+        who = "the largest child" if card.processes == 1 else f"{card.processes} processes that are alive together"
+        contexts = "" if card.processes == 1 else ", each with its own CUDA context"
+        self.notes.append(
+            f"Processes: {who} needed {size(card.needed_bytes)} on cuda:{card.card}{contexts}, "
+            f"which {'fits' if card.fits else 'does not fit'}. The other figures are for the script's own process."
+        )
 
     @property
     def fullest(self) -> DeviceReport:
@@ -119,7 +166,7 @@ class Report:
         return fullest(self.devices, self.host)
 
     def cut_short(self) -> None:
-        """The program failed before it filled a GPU, so whether all of it would fit is not known."""
+        """A part of the program did not run and the rest filled no GPU, so whether it all fits is not known."""
         self.fits = None
         for device in self.devices:
             device.fits = None

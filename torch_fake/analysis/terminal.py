@@ -16,17 +16,18 @@ _LABEL_WIDTH, _BAR_WIDTH = 12, 24
 
 
 def print_report(report: Report, console: Console) -> None:
-    """Lines are not wrapped, so that paths can be copied. The verdict comes last, where the eye rests."""
+    """Lines are not wrapped, so that paths can be copied. The notes and verdict come last, where the eye rests."""
     print_rows([*wording.memory_rows(report), *_breakdown(report.fullest), *wording.work_rows(report)], console)
+    print_rows(wording.note_rows(report), console, "yellow")
     style = {True: "bold green", False: "bold red", None: "bold"}[report.fits]
     console.print(Text(wording.verdict(report), style), soft_wrap=True)
 
 
-def print_rows(rows: Iterable[Row], console: Console) -> None:
+def print_rows(rows: Iterable[Row], console: Console, style: str = "cyan") -> None:
     previous = ""
     for label, text in rows:
         shown = "" if label == previous else label
-        console.print(Text.assemble((f"  {shown:<{_LABEL_WIDTH - 1}} ", "cyan"), text), soft_wrap=True)
+        console.print(Text.assemble((f"  {shown:<{_LABEL_WIDTH - 1}} ", style), text), soft_wrap=True)
         previous = label
 
 

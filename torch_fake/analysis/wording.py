@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from torch_fake.analysis.report import DeviceReport, Place, Report, WorkReport
+from torch_fake.analysis.report import CardReport, DeviceReport, Place, Report, WorkReport
 from torch_fake.analysis.units import brief, duration, flops, size
+from torch_fake.engine.notes import LABELS, labelled
 
 Row = tuple[str, str]
 
@@ -15,14 +16,37 @@ _PHASES = {"forward": "in forward", "backward": "in backward", "optimizer": "in 
 
 def verdict(report: Report) -> str:
     device = report.fullest
+    card = max(report.cards, key=lambda card: card.needed_bytes, default=None)
+    if card is not None and card.needed_bytes <= needed(device) and device.fits == card.fits:
+        card = None
+    is_lost = report.has_notes("Lost")
+    if report.fits is None and (is_lost or any(each.capacity_bytes for each in report.devices)):
+        reason = "a part of the program was lost" if is_lost else "the program did not finish"
+        if card is not None and card.needed_bytes > needed(device):
+            return f"No verdict: {reason}. What ran needed {size(card.needed_bytes)} on cuda:{card.card}."
+        need = "no GPU memory" if device is report.host else f"{size(needed(device))} on {device.device}"
+        return f"No verdict: {reason}. What ran needed {need}."
+    is_by_card = card is not None and card.fits == report.fits
+    text = _card_verdict(report, card) if card and is_by_card else _device_verdict(report, device)
+    return text + " That is for the part that ran." * bool(report.fits and report.has_notes("Unseen"))
+
+
+def _card_verdict(report: Report, card: CardReport) -> str:
+    where = f"cuda:{card.card} ({report.gpu}, {size(card.capacity_bytes)})"
+    who = "in a child process" if card.processes == 1 else f"with {card.processes} processes on it"
+    gap = size(abs(card.capacity_bytes - card.needed_bytes))
+    return (
+        f"Fits on {where} {who}, with {gap} to spare."
+        if card.fits
+        else f"Does not fit on {where} {who}: over by {gap}."
+    )
+
+
+def _device_verdict(report: Report, device: DeviceReport) -> str:
     if device is report.host:
         return f"No GPU memory was used. Tensors on the CPU peak at {size(device.peak_allocated_bytes)}."
     if device.capacity_bytes is None:
         return f"{device.device} peaks at {size(needed(device))}. Name a GPU to get a verdict."
-    if device.fits is None:
-        return (
-            f"No verdict: the program did not finish. Until then it needed {size(needed(device))} on {device.device}."
-        )
     where = f"{device.device} ({report.gpu}, {size(device.capacity_bytes)})"
     if device.fits:
         spare = device.capacity_bytes - needed(device)
@@ -74,7 +98,10 @@ def work_rows(report: Report) -> Iterator[Row]:
         yield "GPU time", f"about {duration(work.seconds)} {scope} ({families})"
         yield "GPU time", f"without Python's time; {report.time_accuracy}"
     yield from _waiting_rows(work, scope)
-    yield from (("Note", note) for note in report.notes)
+
+
+def note_rows(report: Report) -> list[Row]:
+    return sorted(map(labelled, report.notes), key=lambda row: LABELS.index(row[0]))
 
 
 def _waiting_rows(work: WorkReport, scope: str) -> Iterator[Row]:

@@ -33,7 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [args ...]"
     add_gpu_option(parser)
     parser.add_argument(
-        "--gpus", type=whole, metavar="N", help="how many GPUs the machine has (default: 1, or one a process)"
+        "--gpus",
+        type=whole,
+        metavar="N",
+        help="how many GPUs the machine has (default: those in CUDA_VISIBLE_DEVICES, or else one a process)",
     )
     parser.add_argument("--steps", type=positive, metavar="N", help="stop after N optimizer steps")
     add_assume_option(parser)
@@ -71,17 +74,21 @@ def execute(args: argparse.Namespace) -> int:
     from torch_fake.runner.script import ProgramNotFound
     from torch_fake.runner.summary import print_summary
 
+    def conclude() -> int:
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        print_summary(session, console)
+        return max(for_real(report, console) for report in reports) or session.status
+
     try:
         session = _prepare(args)
+        session.conclude = conclude if args.owns_process else None
         with _launch(session, args):
             reports = [run_sanitizer.attach(session)] if args.sanitize else []
             reports.append(run_report.attach(session, args))
             session.run(guarded=args.owns_process, reports=run_report.files_named(args))
     except (ValueError, OSError, ProgramNotFound) as error:
         return _refuse(error)
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    print_summary(session, console)
-    status = max(for_real(report, console) for report in reports) or session.status
+    status = conclude()
     if args.owns_process:
         session.stay_dry()
     return status
@@ -100,12 +107,21 @@ def _prepare(args: argparse.Namespace) -> Session:
     if gpus > MAX_GPUS:
         raise ValueError(f"a machine has at most {MAX_GPUS} GPUs, not {gpus:,}; add machines with --nnodes")
     mode = FakeTensorMode(gpu=args.gpu, gpu_count=gpus, allow_non_fake_inputs=True)
+    mode.machine.visibility.follow_environment(has_any_card=args.gpus is None)
     for assumption in args.assume:
         mode.assume(assumption)
     allowed = Allowed(args.allow_writes, args.allow_program, args.allow_uploads)
-    session = Session(program, mode, steps=args.steps, rank=args.rank, scratch=args.scratch, allowed=allowed)
+    session = Session(
+        program,
+        mode,
+        steps=args.steps,
+        rank=args.rank,
+        local_ranks=args.nproc_per_node or 1,
+        scratch=args.scratch,
+        allowed=allowed,
+    )
     if misplaced := _OUR_OPTION.search(" ".join(program.arguments)):
-        session.facts.append(("Note", f"{misplaced[0]} went to the script; options for torch-fake go before its name"))
+        mode.notes.add(f"{misplaced[0]} went to the script; options for torch-fake go before its name.")
     return session
 
 
@@ -132,7 +148,11 @@ def _launch(session: Session, args: argparse.Namespace) -> AbstractContextManage
     processes, nodes = args.nproc_per_node or 1, args.nnodes or 1
     if processes * nodes > MOST_RANKS:
         raise ValueError(f"a job has at most {MOST_RANKS:,} ranks, not {processes * nodes:,}")
-    session.facts.append(("Ranks", f"rank {args.rank} of {processes * nodes}, with {processes} on each machine"))
+    if processes * nodes > 1:
+        session.mode.notes.add(
+            f"Ranks: only rank {args.rank} of {processes * nodes} ran, with {processes} on each machine. "
+            "Another may need more; choose it with --rank."
+        )
     return as_rank(args.rank, nproc_per_node=processes, nnodes=nodes)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch_fake.cli.exit_codes import BAD_USAGE, DOES_NOT_FIT, FINE
+from torch_fake.cli.exit_codes import BAD_USAGE, DOES_NOT_FIT, FAILED, FINE
 from torch_fake.cli.options import whole
 
 if TYPE_CHECKING:
@@ -66,33 +66,28 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
     profile = session.scope.enter_context(Profile(session.mode, trace=args.trace).recording())
 
     def finish(console: Console) -> int:
-        if session.error is not None:
+        from torch import OutOfMemoryError
+
+        if session.out_of_memory is not None:
+            profile.ended_by(OutOfMemoryError(session.out_of_memory))
+        elif session.error is not None:
             profile.ended_by(session.error)
         report = profile.report()
-        if session.status and report.fits:
+        _add_other_processes(report, session)
+        if (session.status or session.out_of_memory) and report.fits:
             report.cut_short()
-        if not session.child_peaks:
-            return deliver(report, str(session.program), args, console)
-        children_fit, verdict = _judge_children(session)
-        report.notes.append(f"These figures leave out the script's child processes. {verdict}")
-        report.fits = report.fits if children_fit else False
         status = deliver(report, str(session.program), args, console)
-        console.print(verdict, style="bold green" if children_fit else "bold red", soft_wrap=True)
-        return status
+        return FINE if status == FAILED and session.status else status  # the script's own status is passed on
 
     return finish
 
 
-def _judge_children(session: Session) -> tuple[bool, str]:
-    from torch_fake.analysis.units import size
+def _add_other_processes(report: Report, session: Session) -> None:
+    from torch_fake.analysis.report import CardReport
 
-    memory, (reserved, device) = session.mode.memory, max(session.child_peaks)
-    needed, capacity = reserved + memory.context_bytes, memory.capacity or 0
-    outcome = "which fits" if needed <= capacity else "which does not fit"
-    return (
-        needed <= capacity,
-        f"The largest child needed {size(needed)} on cuda:{device}, {outcome} in {size(capacity)}.",
-    )
+    capacity = session.mode.memory.capacity or 0
+    for card, processes, needed in session.card_loads:
+        report.add_card(CardReport(card, processes, needed, capacity, needed <= capacity))
 
 
 def files_named(args: argparse.Namespace) -> list[str]:
@@ -116,4 +111,4 @@ def deliver(report: Report, title: str, args: argparse.Namespace, console: Conso
         return BAD_USAGE
     print_rows([("Saved", path) for path in files_named(args)], console)
     print_report(report, console)
-    return DOES_NOT_FIT if report.fits is False else FINE
+    return DOES_NOT_FIT if report.fits is False else FAILED if report.has_notes("Lost") else FINE

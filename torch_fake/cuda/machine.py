@@ -14,6 +14,7 @@ from torch_fake.cuda.generators import MachineGenerators
 from torch_fake.cuda.implicit_waits import WaitsAfterOps, WaitsBeforeOps
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.presets import find_preset
+from torch_fake.cuda.visibility import Visibility
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.tensor import FakeTensor
@@ -57,6 +58,18 @@ class Machine:
         self._handed_out: Counter[tuple[int, int]] = Counter()
         self._event_ids = itertools.count(1)
         self._waits = WaitsBeforeOps(self), WaitsAfterOps(self)
+        self.visibility = Visibility(self)
+
+    def set_gpu_count(self, count: int) -> None:
+        """Only before a GPU has been used."""
+        self.engine.gpu_count = count
+        if count > len(self.default_streams):
+            self.default_streams = tuple(self.stream_with_id(0, index) for index in range(count))
+            self.thread = _PerThread(self.default_streams)
+
+    def has_used_a_gpu(self) -> bool:
+        mode: Any = self.engine
+        return any(allocator.peak_reserved_bytes for allocator in list(mode.memory.allocators.values()))
 
     def add_listener(self, listener: Listener) -> None:
         self.listeners = (*self.listeners, listener)

@@ -1,8 +1,7 @@
 """What `torch.cuda.get_device_properties` gives."""
 
-import uuid
-
 from torch_fake.cuda.presets import GpuPreset
+from torch_fake.cuda.visibility import uuid_of
 
 _FROM_PRESET = (
     "name", "major", "minor", "total_memory", "multi_processor_count", "max_threads_per_multi_processor",
@@ -15,11 +14,11 @@ _FROM_PRESET = (
 class DeviceProperties:
     is_integrated = is_multi_gpu_board = pci_device_id = pci_domain_id = 0
 
-    def __init__(self, preset: GpuPreset, index: int) -> None:
+    def __init__(self, preset: GpuPreset, card: int) -> None:
         vars(self).update({name: getattr(preset, name) for name in _FROM_PRESET})
         self.gcnArchName = preset.name
-        self.pci_bus_id = index
-        self.uuid = uuid.UUID(int=index)
+        self.pci_bus_id = card
+        self.uuid = uuid_of(card)
         self._preset = preset
 
     def __repr__(self) -> str:

@@ -35,9 +35,24 @@ _DRIVER_CALLS = (
 )  # fmt: skip
 
 
-@answers(_C, "_cuda_getDeviceCount", "_accelerator_hooks_device_count")
 def device_count() -> int:
     return current_machine().engine.gpu_count
+
+
+@answers(_C, "_cuda_getDeviceCount", "_accelerator_hooks_device_count")
+def start_driver() -> int:
+    """`is_available()` starts the driver, which then reads CUDA_VISIBLE_DEVICES for good. `device_count()` does not."""
+    current_machine().visibility.is_fixed = True
+    return device_count()
+
+
+@patches.replaces(torch.cuda.random, "_lazy_call")
+def _seed_without_starting_the_driver(original: Original, *args: Any, **kwargs: Any) -> None:
+    """torch puts off seeding until CUDA is used, so a script may still choose its GPUs afterwards."""
+    visibility = current_machine().visibility
+    was_fixed = visibility.is_fixed
+    original(*args, **kwargs)
+    visibility.is_fixed = was_fixed
 
 
 @patches.replaces(torch.cuda, "device_count", "_device_count_nvml")
@@ -77,7 +92,7 @@ def _lazy_init(original: Original) -> None:
     """If this returned to C++, that would take real CUDA to be initialised for the rest of the process."""
     if "_lazy_init" not in sys._getframe(2).f_code.co_names:
         refuse_driver_call("torch's C++ code began to initialise CUDA")
-    if not device_count():
+    if not start_driver():
         raise RuntimeError("No CUDA GPUs are available")
 
 
@@ -130,7 +145,8 @@ def exchange_device(index: int) -> int:
 
 
 def _properties(index: int) -> DeviceProperties:
-    return DeviceProperties(current_machine().preset, index)
+    machine = current_machine()
+    return DeviceProperties(machine.preset, machine.visibility.cards[index])
 
 
 # A global of torch.cuda that real initialisation defines.

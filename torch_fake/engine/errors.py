@@ -1,9 +1,12 @@
 """The exceptions, and the shape of every message: problem, user's line, inputs, remedy."""
 
+from types import TracebackType
 from typing import Any, ClassVar
 
 from torch import Tensor
+from typing_extensions import Self
 
+from torch_fake.engine import refusals
 from torch_fake.engine.frames import user_line
 
 _LONGEST_LIST = 6
@@ -14,6 +17,23 @@ class FakeTensorError(RuntimeError):
 
     # False where callers probe and carry on, as with telemetry. Catching it then leaves the verdict standing.
     loses_work: ClassVar[bool] = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.line = user_line()
+        refusals.follow(self)
+
+    def __del__(self, settle: Any = refusals.settle) -> None:  # globals may be gone as the interpreter shuts down
+        settle(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__traceback__" and value is None and self.__traceback__ is not None:
+            refusals.settle(self)  # while it still says who caught the error
+        super().__setattr__(name, value)
+
+    def with_traceback(self, traceback: TracebackType | None) -> Self:
+        self.__traceback__ = traceback
+        return self
 
 
 class DataDependentOutputException(FakeTensorError):

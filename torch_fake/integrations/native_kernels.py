@@ -87,6 +87,8 @@ def _adapt_builds(module: ModuleType) -> None:
 class _NoBuild(UnsupportedOperatorException, FileNotFoundError):
     """Libraries take the second class to mean that no build suits the machine, and use plain PyTorch."""
 
+    loses_work = False
+
 
 @when_imported("kernels")
 @when_imported("transformers.integrations.hub_kernels")

@@ -5,31 +5,51 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
+import multiprocessing
 import os
 import pickle
 import sys
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from torch_fake.api import FakeTensorMode
-from torch_fake.engine import patches
+from torch_fake.engine import patches, refusals
+from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.assumptions import Assumption
 from torch_fake.engine.health import assume_healthy
-from torch_fake.runner import files, logged_numbers, other_ranks, pictures, processes, script, tables, threads  # noqa: F401
+from torch_fake.runner import (  # noqa: F401
+    child_notes,
+    children,
+    endings,
+    files,
+    logged_numbers,
+    other_ranks,
+    pictures,
+    processes,
+    script,
+    shared_ranks,
+    tables,
+    threads,
+    unseen,
+)
 from torch_fake.runner.augmentation import AugmentationDraws
-from torch_fake.runner.child_memory import ChildPeak, record_peaks, recorded_peaks
+from torch_fake.runner.child_memory import CardLoad, card_loads, record_peaks, record_releases
 from torch_fake.runner.files.overlay import NOTHING_ALLOWED
+from torch_fake.runner.journal import Journal
 from torch_fake.runner.loading import loading_for_the_run
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.progress import showing_progress
 from torch_fake.runner.script import Program
-from torch_fake.runner.steps import StepCounter
+from torch_fake.runner.steps import StepCounter, StepsDone
 
 _INTERRUPTED = 130
 _CODE_AND_CONSTANTS = (ModuleType, type, FunctionType, BuiltinFunctionType, str, int, float, os.PathLike)
@@ -41,6 +61,7 @@ class Session:
     Args:
         steps: stop after this many optimizer steps.
         rank: which process to run, where the program spawns one for each GPU.
+        local_ranks: how many processes the launcher would start on this machine.
         scratch: where to make the folder that takes the program's writes.
         allowed: what the program may do for real.
     """
@@ -54,22 +75,36 @@ class Session:
         *,
         steps: int | None = None,
         rank: int = 0,
+        local_ranks: int = 1,
         scratch: str | None = None,
         allowed: files.Allowed = NOTHING_ALLOWED,
     ) -> None:
-        self.program, self.mode, self.rank = program, mode, rank
+        self.program, self.mode, self.rank, self.local_ranks = program, mode, rank, local_ranks
         self.steps = StepCounter(steps)
         self.scope = ExitStack()  # what is entered here is left, still inside the mode, when the program has ended
         self.error: BaseException | None = None  # what ended the program, if it did not reach its last line
         self.seconds = 0.0
-        self.facts: list[tuple[str, str]] = []  # more rows for the summary: a label and its text
+        self.facts: list[tuple[str, str]] = []  # more notes: one of `notes.LABELS`, and its text
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.exit_functions: list[functools.partial[Any]] = []
         self._scratch, self._allowed = scratch, allowed
-        self.child_peaks: list[ChildPeak] = []
+        self.programs: dict[int, str] = {}  # what `subprocess` has started, by process id
+        self.card_loads: list[CardLoad] = []  # once the run is over
+        self.out_of_memory: str | None = None  # the message, if a full GPU has ended a thread or a child
+        self.pid, self.is_child, self.has_noted_failure = os.getpid(), False, False
+        # Set it where the process is the run's own. If the program ends suddenly, it reports and gives the exit status.
+        self.conclude: Callable[[], int] | None = None
+        self._surroundings = ExitStack()
+        self._ending = threading.Lock()  # taken for good by the thread that ends the run
+        self._started, self._folder = time.perf_counter(), os.getcwd()
+        mode.notes.assumptions = mode.assumptions
         mode.assumptions.under_command = True
         assume_healthy(mode)
         mode.add_observer(AugmentationDraws())
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.overlay.scratch)
 
     @property
     def status(self) -> int:
@@ -83,20 +118,84 @@ class Session:
 
     def run(self, *, guarded: bool = False, reports: Sequence[str] = ()) -> None:
         """With `guarded`, the kernel refuses later writes to real files for good, except those to `reports`."""
-        started = time.perf_counter()
-        with (
-            files.scratch_folder(self._scratch, self._allowed, guarded=guarded, reports=reports) as self.overlay,
-            showing_progress(lambda: self._progress(started), sys.stdout, sys.stderr),
-        ):
-            self.run_program()
-            self.child_peaks = recorded_peaks(self.overlay)
-        self.seconds = time.perf_counter() - started
+        with self._surroundings as surroundings:
+            scratch = files.scratch_folder(self._scratch, self._allowed, guarded=guarded, reports=reports)
+            self.overlay = surroundings.enter_context(scratch)
+            surroundings.enter_context(showing_progress(self._progress, sys.stdout, sys.stderr))
+            surroundings.enter_context(self.journal.kept())
+            record_peaks(self.mode, self.overlay)
+            self.scope.enter_context(shared_ranks.as_one_of(self.local_ranks, self))
+            with endings.reporting_fatal_signals(self) if self.conclude else nullcontext():
+                self.run_program()
+            self._ending.acquire()
+            self._gather()
 
     def run_program(self) -> None:
+        pid = self.pid
         with script.as_main(self.program) as main, self.taking_the_process():
             with self.scope:
                 self._execute(main)
+                if os.getpid() != pid:  # a copy from `os.fork` has reached the script's end, and has no report to write
+                    _close_what_is_left(main, is_in_use=False)
+                    self.leave(self.status)
+                    endings.exit_now(self.status)
             _close_what_is_left(main, is_in_use=any(thread.is_alive() for thread in self.threads))
+
+    def end_suddenly(self, ending: endings.SuddenExit) -> NoReturn:
+        """Report from the calling thread, wherever the program is, and end the process."""
+        if self.conclude is None:  # the process is a caller's, so the program is unwound instead
+            self.error = self.error or ending
+            raise ending
+        if not self._ending.acquire(blocking=False):
+            raise ending
+        self.error, status = self.error or ending, 1
+        try:
+            with files.using(None), unset_fake_temporarily():
+                os.chdir(self._folder)
+                with self._surroundings:
+                    self.scope.close()
+                    self._gather()
+                status = self.conclude()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            endings.exit_now(status)
+
+    def _gather(self) -> None:
+        """Bring together what all processes have seen, while the scratch folder is still there."""
+        everyone = self.journal.read()
+        child_notes.receive_notes(self.mode, everyone[1:])
+        self.card_loads = card_loads(everyone, self.mode.memory.context_bytes)
+        for child in everyone[1:]:
+            for entry in child.said("out of memory"):
+                self.out_of_memory = entry.values[0]
+        unseen.note_how_it_ended(self)
+        self.seconds = time.perf_counter() - self._started
+
+    def note_failure(self, error: BaseException, what: str) -> None:
+        """`error` has ended a thread or a child process, and the program may well go on."""
+        self.has_noted_failure = True
+        if isinstance(error, (StepsDone, endings.SuddenExit)) or refusals.ended(error, what, self.mode.notes):
+            return
+        if isinstance(error, torch.OutOfMemoryError):
+            self.out_of_memory = str(error)
+            self.journal.write("out of memory", str(error))
+        unseen.note_failure(self, error, what)
+
+    def expect_child(self) -> None:
+        self.journal.notice_deaths()
+        record_releases(self.mode)
+
+    def become_child(self, parent: int, born: float) -> None:
+        self.pid, self.is_child, self.has_noted_failure, self.programs = os.getpid(), True, False, {}
+        self.journal.begin(parent, born)
+        child_notes.send_notes(self.mode, self.journal)
+
+    def leave(self, status: int = 0) -> None:
+        """A child's last words."""
+        unseen.note_how_child_ended(self, status)
+        child_notes.send_last_notes(self.mode, self.journal)
+        self.journal.write("finished")
 
     @contextmanager
     def taking_the_process(self) -> Iterator[None]:
@@ -119,29 +218,41 @@ class Session:
             this_run.session = outer
 
     def _execute(self, main: ModuleType) -> None:
+        others = set(multiprocessing.active_children())
         try:
             script.execute(self.program, main)
         except script.ProgramNotFound:
             raise
         except BaseException as error:
             self.error = error
+            if self.is_child:
+                self.note_failure(error, "a child process")
+            elif not isinstance(error, StepsDone):
+                refusals.ended(error, "the program", self.mode.notes, quotes=isinstance(error, SystemExit))
             script.show_uncaught(error)
+        if isinstance(self.error, endings.SuddenExit):
+            return
         try:
             threads.wait_for_threads(self)
             threads.run_exit_functions(self)
+            children.wait_for_children(self, others)
         except (KeyboardInterrupt, SystemExit) as error:
             self.error = self.error or error
 
-    def _progress(self, started: float) -> str:
+    def _progress(self) -> str:
         limit, cache = self.steps.limit, self.mode.cache_info()
-        elapsed = timedelta(seconds=int(time.perf_counter() - started))
+        elapsed = timedelta(seconds=int(time.perf_counter() - self._started))
         step = f"step {self.steps.count:,}" + (f" of {limit:,}" if limit else "")
         return f"torch-fake: {step}, {cache.hits + cache.misses:,} ops, {elapsed}"
 
     def child_settings(self) -> _ChildSettings:
-        mode = self.mode
-        machine = mode.machine.preset.key, mode.gpu_count, mode.memory.context_bytes, mode.memory.raise_when_full
-        return _ChildSettings(self.program, *machine, mode.assumptions.given, self.steps.limit, self.overlay)
+        """For a process that is about to start."""
+        self.expect_child()
+        mode, visibility = self.mode, self.mode.machine.visibility
+        machine = mode.machine.preset.key, visibility.installed, visibility.has_any_card
+        memory = mode.memory.context_bytes, mode.memory.raise_when_full
+        run = child_notes.given_for_child(mode), self.steps.limit, self.overlay
+        return _ChildSettings(self.program, *machine, *memory, *run, self.pid, time.monotonic())
 
     def __reduce__(self) -> Any:
         return _join_for_life, (self.child_settings(),)
@@ -162,19 +273,24 @@ class _ChildSettings(NamedTuple):
     program: Program
     gpu: str
     gpus: int
+    has_any_card: bool
     context_bytes: int
     raise_when_full: bool
     given: list[Assumption]
     steps: int | None
     overlay: files.Overlay
+    parent: int
+    born: float
 
     def session(self) -> Session:
         mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
+        mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
         mode.assumptions.given = self.given
         mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
         record_peaks(mode, self.overlay)
         session = Session(self.program, mode, steps=self.steps)
         session.overlay = self.overlay
+        session.become_child(self.parent, self.born)
         return session
 
 
@@ -184,6 +300,7 @@ def _join_for_life(settings: _ChildSettings) -> None:
     def leave() -> None:
         with membership:
             threads.run_exit_functions(session)
+        session.leave()
         session.stay_dry()
 
     atexit.register(leave)
@@ -199,6 +316,8 @@ def run_as_child(settings_file: str, *words: str) -> int:
         session.run_program()
     except script.ProgramNotFound as error:
         print(f"{sys.executable}: {error}", file=sys.stderr)
+        session.leave(2)
         return 2
+    session.leave(session.status)
     session.stay_dry()
     return session.status

@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 import re
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
 
-from torch_fake.engine.assumptions import UNCOMPILED, Assumptions, brief
+from torch_fake.cuda.visibility import VARIABLE
+from torch_fake.engine.assumptions import Assumptions, brief
 from torch_fake.engine.errors import FakeTensorError
-from torch_fake.engine.frames import Line
+from torch_fake.engine.notes import counted as _count
+from torch_fake.engine.notes import some as _some
+from torch_fake.runner.endings import SuddenExit
 from torch_fake.runner.files.overlay import Overlay, is_within
 from torch_fake.runner.restoring import restore
 from torch_fake.runner.session import Session
 
 Row = tuple[str, str]
 
-_LISTED = 3
 _LABEL_WIDTH = 12
 
 
@@ -38,7 +40,9 @@ def _outcome(session: Session) -> str:
     error, steps = session.error, _count(session.steps.count, "optimizer step")
     if not session.steps.count and (passes := session.steps.backward_passes):
         steps = f"{passes:,} backward pass{'es' * (passes > 1)} with no optimizer"
-    if session.status == 0:
+    if isinstance(error, SuddenExit):
+        how = f"ended with status {session.status}"
+    elif session.status == 0:
         how = "stopped" if session.steps.is_done else "finished"
     elif isinstance(error, SystemExit):
         how = f"exited with status {session.status}"
@@ -48,10 +52,9 @@ def _outcome(session: Session) -> str:
 
 
 def _rows(session: Session) -> Iterator[Row]:
-    mode = session.mode
-    yield "Machine", f"{mode.gpu_count} x {mode.machine.preset.name}" if mode.gpu_count else "no GPU"
-    yield from session.facts
-    yield from _assumption_rows(mode.assumptions)
+    mode, visibility = session.mode, session.mode.machine.visibility
+    gpus = f"{mode.gpu_count} x {mode.machine.preset.name}" if mode.gpu_count else "no GPU"
+    yield "Machine", gpus + f", by {VARIABLE}={visibility.setting}" * bool(visibility.setting and mode.gpu_count)
     yield from _file_rows(session.overlay)
     if isinstance(session.error, Exception):
         yield from _hints(session.error, mode.assumptions, session.overlay)
@@ -78,16 +81,6 @@ def _was_given_unknowns(error: BaseException) -> bool:
     return any(type(restore(value)).__name__ in ("UnknownNumber", "UnknownArray") for value in values)
 
 
-def _assumption_rows(assumptions: Assumptions) -> Iterator[Row]:
-    places: dict[str, list[Line]] = {}
-    for what, line in assumptions.implied:
-        places.setdefault(what, []).append(line)
-    yield from (("Assumed", f"{each} (used {_count(each.uses, 'time')})") for each in assumptions.given if each.uses)
-    for what, lines in sorted(places.items(), key=lambda entry: entry[0].endswith(UNCOMPILED)):
-        yield "Compilation" if what.endswith(UNCOMPILED) else "Assumed", f"{what}: {_some(map(brief, lines))}"
-    yield from (("Not used", f"--assume {each}") for each in assumptions.given if not each.uses)
-
-
 def _file_rows(overlay: Overlay) -> Iterator[Row]:
     if written := overlay.written():
         here = [path for path in written if is_within(path, os.getcwd())]
@@ -110,12 +103,3 @@ def _file_rows(overlay: Overlay) -> Iterator[Row]:
 
 def _relative(path: str) -> str:
     return os.path.relpath(path) if is_within(path, os.getcwd()) else path
-
-
-def _some(items: Iterable[str]) -> str:
-    every = list(items)
-    return ", ".join(every[:_LISTED]) + (f" and {len(every) - _LISTED:,} more" if len(every) > _LISTED else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -7,8 +7,9 @@ import atexit
 import functools
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
-from concurrent.futures import thread as pools
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,11 @@ if TYPE_CHECKING:
 def _inside(session: Session, function: Callable[..., Any]) -> Callable[..., None]:
     def run(*args: Any, **kwargs: Any) -> None:
         with session.joined(), suppress(StepsDone):
-            function(*args, **kwargs)
+            try:
+                function(*args, **kwargs)
+            except BaseException as error:
+                session.note_failure(error, "a thread")
+                raise
 
     return run
 
@@ -67,9 +72,16 @@ def wait_for_threads(session: Session) -> None:
     """Those that Python would wait for. After the last step, one may be waiting for work that never comes."""
     while not session.steps.is_done and (running := [t for t in session.threads if t.is_alive() and not t.daemon]):
         for thread in running:
-            if thread in pools._threads_queues and (pool := getattr(thread, "_args", [lambda: None])[0]()):
+            if (pool := _executor_of(thread)) is not None:
                 pool.shutdown(wait=False)
         running[0].join(timeout=0.1)
+
+
+def _executor_of(thread: threading.Thread) -> Executor | None:
+    """Python shuts executors down before it waits for threads. Their threads know them by a weak reference."""
+    held = [*getattr(thread, "_args", ()), *vars(thread).values()]
+    targets = (each() for each in held if isinstance(each, weakref.ref))
+    return next((target for target in targets if isinstance(target, Executor)), None)
 
 
 def run_exit_functions(session: Session) -> None:

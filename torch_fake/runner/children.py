@@ -1,0 +1,76 @@
+"""The beginning and end of the script's child processes, as far as the verdict depends on them."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import subprocess
+import time
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
+
+from torch_fake.engine.notes import some
+from torch_fake.engine.patches import replaces
+from torch_fake.runner.membership import this_run
+
+if TYPE_CHECKING:
+    from torch_fake.runner.session import Session
+
+
+def _before_fork() -> None:
+    if this_run.session is not None:
+        this_run.session.expect_child()
+
+
+def _after_fork() -> None:
+    if (session := this_run.session) is not None:
+        session.become_child(session.pid, time.monotonic())
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+@replaces(BaseProcess, "_bootstrap")
+def _run_process(original: Any, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+    """multiprocessing prints the error that ends a child and tells nobody, so it is noted on its way there."""
+    session, run = this_run.session, process.run
+
+    def run_and_note() -> None:
+        assert session is not None
+        try:
+            run()
+        except BaseException as error:
+            session.note_failure(error, "a child process")
+            raise
+
+    if session is not None:
+        process.run = run_and_note  # type: ignore[method-assign]
+    return original(process, *args, **kwargs)
+
+
+@replaces(subprocess.Popen, "__init__")
+def _start_program(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
+    """Python does not wait for these at its exit. One that is left running may not even have joined the run yet."""
+    original(process, *args, **kwargs)
+    if (session := this_run.session) is not None:
+        words = process.args if isinstance(process.args, (list, tuple)) else [process.args]
+        session.programs[process.pid] = " ".join(os.path.basename(os.fsdecode(word)) for word in words[:2])
+
+
+def wait_for_children(session: Session, others: set[BaseProcess]) -> None:
+    """Those that multiprocessing would wait for as the interpreter exits. `others` are no part of the run."""
+    for child in multiprocessing.active_children():
+        if not (child.daemon or child in others or session.steps.is_done):
+            child.join()
+
+
+def note_programs_left_running(session: Session) -> None:
+    if names := dict.fromkeys(name for pid, name in list(session.programs.items()) if _is_running(pid)):
+        session.mode.notes.add(f"Unseen: the script ended without waiting for {some(names)}.")
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except (ChildProcessError, AttributeError):  # it has been waited for; or macOS before Python 3.13
+        return False
