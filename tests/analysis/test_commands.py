@@ -30,6 +30,14 @@ def with_inputs():
 def sized(batch, sequence):
     return nn.Embedding(10, 4), {"input": torch.zeros(batch, sequence, dtype=torch.long)}
 
+def attending():
+    return nn.TransformerEncoderLayer(8, 2, 16), torch.ones(3, 1, 8)
+
+def with_spare_head():
+    model = nn.Linear(4, 4)
+    model.head = nn.Linear(4, 2)
+    return model
+
 def number():
     return 3
 """
@@ -172,6 +180,52 @@ def test_each_option_of_inspect_saves_the_memory_that_it_should(command, config)
     assert held("--dtype", "bfloat16")["parameters"] == pytest.approx(plain["parameters"] / 2, rel=0.01)
     assert held("--shard", 4)["optimizer_state"] == pytest.approx(plain["optimizer_state"] / 4, rel=0.01)
     assert held("--optimizer", "sgd")["optimizer_state"] == held("--inference")["gradients"] == 0
+
+
+VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+CLIP = VISION | {"model_type": "clip_vision_model", "image_size": 56, "patch_size": 14}
+MULTIMODAL = {
+    "LlavaForConditionalGeneration": {"model_type": "llava", "vision_config": CLIP},
+    "LlavaNextForConditionalGeneration": {
+        "model_type": "llava_next", "vision_config": CLIP, "image_grid_pinpoints": [[56, 112], [112, 56]],
+    },
+    "Idefics3ForConditionalGeneration": {
+        "model_type": "idefics3", "vision_config": VISION | {"image_size": 56, "patch_size": 14}, "pad_token_id": 0,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_inspect_gives_a_multimodal_model_an_image(command, config, kind):
+    folder = config(architectures=[kind], text_config=LLAMA, **MULTIMODAL[kind])
+    status, text, report = command("inspect", folder, "--batch", 2, "--sequence", 100)
+    assert status == 0 and "pixel_values=float32[2, " in report["settings"]["Inputs"], text
+    tower = next(module for module in report["modules"] if "vision" in module["name"])
+    assert tower["forward_flops"] and tower["backward_flops"] and "Unseen: images" not in str(report["notes"])
+
+
+def test_inspect_says_what_it_did_not_feed_and_what_never_ran(command, config):
+    kind = "LlavaForConditionalGeneration"
+    folder = config(architectures=[kind], text_config=LLAMA, **MULTIMODAL[kind])
+    notes = " ".join(command("inspect", folder, "--sequence", 8, "--shard", 2)[2]["notes"])
+    assert "An image takes 16 " in notes and "Unseen: images" in notes
+    assert "never ran, in model.vision_tower, model.multi_modal_projector." in notes
+
+
+def test_parameters_that_another_module_uses_have_run(command):
+    assert command("inspect", "my_models:attending")[2]["notes"] == []
+    (note,) = command("inspect", "my_models:with_spare_head", "--inference")[2]["notes"]
+    assert note.startswith("Unseen: 10 parameters never ran, in head.")
+
+
+def test_inspect_says_that_it_built_another_class(command, config):
+    def notes(**changes):
+        return " ".join(command("inspect", config(**changes), "--sequence", 8)[2]["notes"])
+
+    assert notes() == ""
+    assert "own class Mine, which was not found" in notes(architectures=["Mine"])
+    assert "--trust-remote-code" in notes(auto_map={"AutoModelForCausalLM": "code.LlamaForCausalLM"})
+    assert "quantization" in notes(quantization_config={"quant_method": "gptq", "bits": 4})
 
 
 def test_inspect_runs_a_configs_code_only_when_told_to(command, config):

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from torch_fake.cli.inspect_images import ImageInput, find_image_input
 from torch_fake.engine.arguments import map_tensors
+from torch_fake.engine.notes import Notes
 from torch_fake.engine.values import is_small
 
 _LONGEST_DEFAULT, _IMAGE_SIDE, _SAMPLES = 2048, 224, 160_000  # ten seconds of sound at 16 kHz
@@ -25,6 +27,11 @@ _LABEL_PER_TOKEN = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneratio
 _LABEL_PER_EXAMPLE = ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification")
 _FORMS = "A model is written as in openai-community/gpt2, torchvision.models:resnet50 or model.py:build."
 _POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "embed_positions")
+_MODALITIES = {
+    "images": ("pixel_values", "images", "image_patches", "flattened_patches"),
+    "video": ("pixel_values_videos",),
+    "sound": ("input_features", "input_values", "audio_values", "audio_input_features"),
+}
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -38,7 +45,7 @@ class Inputs(NamedTuple):
 
 
 class Source(Protocol):
-    def build(self, batch: int | None) -> tuple[nn.Module, Callable[[], Inputs]]:
+    def build(self, batch: int | None, notes: Notes) -> tuple[nn.Module, Callable[[], Inputs]]:
         """The model on the default device, and what makes its inputs on the GPU."""
 
 
@@ -97,12 +104,24 @@ class ConfigSource:
         auto = library.AutoModelForCausalLM if is_causal and not is_encoder else library.AutoModel
         return lambda config, **options: auto.from_config(config, trust_remote_code=bool(remote), **options)
 
-    def build(self, batch: int | None) -> tuple[nn.Module, Callable[[], Inputs]]:
+    def build(self, batch: int | None, notes: Notes) -> tuple[nn.Module, Callable[[], Inputs]]:
         dtype = getattr(torch, self.args.dtype) if self.args.dtype else self.config.dtype or torch.float32
         # A config can name a kernel on the hub for either of these, and that would be remote code.
         kernels = {"attn_implementation": self.args.attention, "experts_implementation": None}
         model = self.make(copy.deepcopy(self.config), dtype=dtype, **kernels)
-        return model, lambda: _transformers_inputs(model, self.args, batch or 1)
+        self._note_other_class(model, notes)
+        return model, _prepare_for_transformers(model, self.args, batch or 1, notes)
+
+    def _note_other_class(self, model: nn.Module, notes: Notes) -> None:
+        built, named = type(model).__name__, self.config.architectures or []
+        own_code = {} if self.args.trust_remote_code else getattr(self.config, "auto_map", None) or {}
+        if own := [name for auto, name in own_code.items() if auto.startswith("AutoModel")]:
+            notes.add(
+                f"Unseen: the config's own class {own[0]}. These figures are for transformers' {built}, which may "
+                "differ; pass --trust-remote-code to build the other."
+            )
+        elif named and built not in named:
+            notes.add(f"Unseen: the config's own class {named[0]}, which was not found. These figures are for {built}.")
 
 
 class CallableSource:
@@ -116,7 +135,7 @@ class CallableSource:
         self._find = (lambda: runpy.run_path(place)[name]) if is_file else (lambda: pkgutil.resolve_name(args.model))
         self._function: Any = None
 
-    def build(self, batch: int | None) -> tuple[nn.Module, Callable[[], Inputs]]:
+    def build(self, batch: int | None, notes: Notes) -> tuple[nn.Module, Callable[[], Inputs]]:
         function = self._load()
         offered = {"batch": batch, "sequence": self.args.sequence}
         accepted = inspect.signature(function).parameters
@@ -128,9 +147,10 @@ class CallableSource:
             raise BadModel(f"{self.args.model} returned {type(model).__name__}, not a module or (module, inputs)")
         if self.args.dtype:
             model.to(getattr(torch, self.args.dtype))
+        if example is None and is_from_transformers(model):
+            return model, _prepare_for_transformers(model, self.args, batch or 1, notes)
         if example is None:
-            make = _transformers_inputs if is_from_transformers(model) else _inputs_for_first_layer
-            return model, lambda: make(model, self.args, batch or 1)
+            return model, lambda: _inputs_for_first_layer(model, self.args, batch or 1)
         rows = None if "batch" in accepted else batch
         return model, lambda: _like_example(example, rows, _float_dtype(model) if self.args.dtype else None)
 
@@ -185,13 +205,36 @@ def _inputs_for_first_layer(model: nn.Module, args: argparse.Namespace, batch: i
     return Inputs((_floats(model, batch, shape),), {})
 
 
-def _transformers_inputs(model: Any, args: argparse.Namespace, batch: int) -> Inputs:
+def _prepare_for_transformers(model: Any, args: argparse.Namespace, batch: int, notes: Notes) -> Callable[[], Inputs]:
+    image = find_image_input(model, args.input_shape) if model.main_input_name == "input_ids" else None
+    accepted = inspect.signature(model.forward).parameters
+    if getattr(model.config, "quantization_config", None):
+        notes.add("The config's quantization is not applied: these figures are for unquantized weights.")
+
+    def make() -> Inputs:
+        inputs = _transformers_inputs(model, args, batch, image, notes)
+        taken = {kind: names for kind, names in _MODALITIES.items() if accepted.keys() & names}
+        if missing := [kind for kind, names in taken.items() if not inputs.kwargs.keys() & names]:
+            notes.add(
+                f"Unseen: {' and '.join(missing)}, which the model also takes. To give it other inputs, name a "
+                "function that returns (module, inputs)."
+            )
+        return inputs
+
+    return make
+
+
+def _transformers_inputs(
+    model: Any, args: argparse.Namespace, batch: int, image: ImageInput | None, notes: Notes
+) -> Inputs:
     config, kind, accepted = model.config, type(model).__name__, inspect.signature(model.forward).parameters
     text, main = config.get_text_config(), model.main_input_name
     limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     limit = next(filter(None, limits), 512)
     limit -= 2 * ("roberta" in config.model_type)  # their positions start after the padding index
     length = args.sequence or min(limit, _LONGEST_DEFAULT)
+    if image is not None and not args.sequence and length <= image.tokens:
+        length += image.tokens
 
     def tokens() -> Tensor:
         if length > limit and _has_learned_positions(model):
@@ -205,6 +248,12 @@ def _transformers_inputs(model: Any, args: argparse.Namespace, batch: int) -> In
         inputs[main] = _floats(model, batch, args.input_shape or _example_shape(config, main))
     if main == "input_ids" and "return_loss" in accepted and hasattr(config, "vision_config"):  # CLIP and its kin
         inputs["pixel_values"] = _floats(model, batch, args.input_shape or _example_shape(config, "pixel_values"))
+    if image is not None and image.tokens <= length and is_small(batch * length):  # the model must read the tokens
+        image.add_to(inputs, accepted)
+    elif image is not None:
+        notes.add(
+            f"An image takes {image.tokens:,} of the --sequence, and a batch with images has at most 2**24 tokens."
+        )
     if args.train and "labels" in accepted and kind.endswith(_LABEL_PER_TOKEN):
         inputs["labels"] = torch.zeros(batch, length, dtype=torch.long, device="cuda")
     elif args.train and "labels" in accepted and kind.endswith(_LABEL_PER_EXAMPLE):

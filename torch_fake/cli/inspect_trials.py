@@ -17,6 +17,7 @@ from torch_fake.analysis.profiling import profile
 from torch_fake.analysis.report import Report
 from torch_fake.api import FakeTensorMode
 from torch_fake.cli.inspect_sources import BadModel, Inputs, Source, is_from_transformers
+from torch_fake.cli.inspect_usage import noting_unused_parameters
 from torch_fake.cli.run_report import configure_memory
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.errors import describe_type
@@ -44,18 +45,21 @@ def run_trial(source: Source, args: argparse.Namespace, batch: int | None, trace
     mode = FakeTensorMode(gpu=args.gpu, gpu_count=1, allow_non_fake_inputs=True)
     configure_memory(mode, args)
     assume_healthy(mode)
+    mode.notes.assumptions = mode.assumptions
     for assumption in args.assume:
         mode.assume(assumption)
     with mode, _ranks(args.shard):
-        model, make_inputs = source.build(batch)
+        model, make_inputs = source.build(batch, mode.notes)
         if args.checkpointing:
             _use_checkpointing(model)
         if args.shard > 1:
             _shard(model, args.shard)
         model.cuda().train(args.train)
         inputs = make_inputs()
-        with profile(mode, trace=trace) as recording:
+        with profile(mode, trace=trace) as recording, noting_unused_parameters(model, mode.notes):
             passes = _train(model, inputs, args) if args.train else _infer(model, inputs, args)
+        if not args.train and is_from_transformers(model) and model.can_generate():  # type: ignore[operator]
+            mode.notes.add("Unseen: generation. This is one forward pass; the KV cache grows with each further token.")
         return Trial(recording.report(), passes, _settings(model, inputs, args))
 
 
@@ -152,14 +156,11 @@ def _settings(model: nn.Module, inputs: Inputs, args: argparse.Namespace) -> dic
         args.checkpointing and args.train and "checkpointing",
         args.shard > 1 and f"one of {args.shard} FSDP ranks",
     )
-    settings = {
+    return {
         "Model": f"{type(model).__name__}, {elements:,} parameters in {dtypes or 'all'}",
         "Inputs": ", ".join(name + describe_type(x.dtype, x.shape) for name, x in named if isinstance(x, Tensor)),
         "Step": ", ".join(filter(None, step)),
     }
-    if getattr(getattr(model, "config", None), "quantization_config", None):
-        settings["Note"] = "The config's quantization is not applied: these figures are for unquantized weights."
-    return settings
 
 
 def largest_batch(report_for: Callable[[int], Report]) -> int:

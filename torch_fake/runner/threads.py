@@ -88,5 +88,6 @@ def run_exit_functions(session: Session) -> None:
     while session.exit_functions:
         try:
             session.exit_functions.pop()()
-        except Exception:
+        except Exception as error:
+            session.note_failure(error, "an atexit function")
             traceback.print_exc()
