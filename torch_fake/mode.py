@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -63,6 +64,8 @@ class FakeTensorMode(Engine):
     ) -> None:
         if not 0 <= gpu_count <= MAX_GPUS:
             raise ValueError(f"gpu_count must be from 0 to {MAX_GPUS}, not {gpu_count}")
+        # By name, since the adapters build on this class. A mode has them whichever public name made it.
+        importlib.import_module("torch_fake.integrations")
         super().__init__(
             allow_fallback_kernels=allow_fallback_kernels,
             allow_non_fake_inputs=allow_non_fake_inputs,

@@ -32,6 +32,7 @@ from torch_fake.engine.randomness import Generators
 from torch_fake.engine.tensor import FakeTensor
 
 _NO_KWARGS: Kwargs = {}
+_entering = threading.RLock()  # a thread must not run ahead while another is still adapting libraries
 
 
 class _PerThread(threading.local):
@@ -79,10 +80,10 @@ class Engine(Block, TorchDispatchMode):
 
     def _miss(self, op: Operator, key: Key, args: Args, kwargs: Kwargs) -> Any:
         strangers = [tensor for tensor in tensors_in(args, kwargs) if not self.is_our_fake(tensor)]
-        handler = handler_for(op, args, kwargs)
-        if strangers and not (handler and handler.takes_real_tensors):
-            if any(map(_dispatches_itself, strangers)):
-                return NotImplemented
+        if any(map(_dispatches_itself, strangers)):
+            return NotImplemented
+        handler = handler_for(op, args, kwargs, has_real_tensors=bool(strangers))
+        if strangers and handler is None:
             args, kwargs = map_tensors(lambda tensor: self.converter.adopt(tensor, op), (args, kwargs))
             return self.__torch_dispatch__(op.func, (), args, kwargs)
         try:
@@ -132,12 +133,13 @@ class Engine(Block, TorchDispatchMode):
     def _enter(self) -> Self:
         level = activation.depth()
         patches.hold(level)
-        if activation.this_thread.engine is not self:
-            imports.adapt_loaded_modules()
-            self.generators.follow_real_seed()
-        if not self._entries:
-            self.converter.lend_gradients()
-        self._entries.add((threading.get_ident(), level))
+        with _entering:
+            if activation.this_thread.engine is not self:
+                imports.adapt_loaded_modules()
+                self.generators.follow_real_seed()
+            if not self._entries:
+                self.converter.lend_gradients()
+            self._entries.add((threading.get_ident(), level))
         activation.push(self)
         self._on_entry()
         return self
@@ -148,9 +150,10 @@ class Engine(Block, TorchDispatchMode):
     def _leave(self, level: int, torch_function: Any) -> None:
         torch_function.__exit__()  # Python 3.14 can deliver an interrupt between a C `__enter__` and its block
         activation.unwind(level)
-        self._entries.discard((threading.get_ident(), level))
-        if not self._entries:
-            self.converter.take_back_gradients()
+        with _entering:
+            self._entries.discard((threading.get_ident(), level))
+            if not self._entries:
+                self.converter.take_back_gradients()
         patches.release(level)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -23,12 +23,13 @@ from torch_fake.engine.tensor import FakeTensor
 _MAX_VARIANTS = 64
 
 
-def handler_for(op: Operator, args: Args, kwargs: Kwargs) -> Entry | None:
-    for tensor in tensors_in(args, kwargs):
+def handler_for(op: Operator, args: Args, kwargs: Kwargs, *, has_real_tensors: bool) -> Entry | None:
+    """Only the handlers that take real tensors are asked about them. The others' conditions expect fakes."""
+    for tensor in () if has_real_tensors else tensors_in(args, kwargs):
         if isinstance(tensor, FakeTensor) and tensor._own_handler is not None:
             return tensor._own_handler
     for entry in op.handlers:
-        if entry.when is None or entry.when(*args, **kwargs):
+        if (entry.takes_real_tensors or not has_real_tensors) and (entry.when is None or entry.when(*args, **kwargs)):
             return entry
     return None
 
