@@ -1,7 +1,5 @@
 """One reproduction for each private torch name that the engine leans on. When one fails, its workaround can go."""
 
-import ctypes
-
 import pytest
 import sympy
 import torch
@@ -13,7 +11,6 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from torch_fake._torch import behaviours, data, dispatcher, structured, symbolic, tensors
 from torch_fake._torch.custom_ops import lacks_fake_kernel
-from torch_fake._torch.sequences import keep_from_being_a_sequence
 from torch_fake._torch.symbolic_marks import dynamic_marks, static_marks
 
 
@@ -98,9 +95,6 @@ def test_a_python_getitem_breaks_lists_of_tensors():
     number = torch.tensor(2.0).as_subclass(Indexed)
     with pytest.raises(TypeError, match="0-d"):
         torch.tensor([number])
-    keep_from_being_a_sequence(Indexed)
-    assert not ctypes.pythonapi.PySequence_Check(ctypes.py_object(number))
-    assert (torch.tensor([number]).tolist(), number[0]) == ([2.0], "indexed")
 
 
 def test_a_structured_op_has_its_cpp_behind_the_python_meta_kernel():

@@ -26,6 +26,7 @@ from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.conversion import as_intermediate
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.list_elements import Element, with_first_element_wrapped, with_lists_wrapped
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
 from torch_fake.mode import FakeTensorMode
@@ -148,6 +149,8 @@ class Session(TorchFunctionMode):
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self.swap(item) for item in value])
+        if kind is Element:
+            return self.swap(value.fake)
         if kind is slice:
             return slice(self.swap(value.start), self.swap(value.stop), self.swap(value.step))
         return self.fake_for(value) if isinstance(value, Tensor) else value
@@ -161,6 +164,10 @@ class Session(TorchFunctionMode):
         self.check_call(field if name in (field, "__get__") else f"{field} = ...", swapped, kwargs)
         if name in _READS_ELEMENTS:
             _require_known_elements(name, [*swapped, *kwargs.values()])
+            swapped = tuple(map(with_first_element_wrapped, swapped))
+            kwargs = {key: with_first_element_wrapped(value) for key, value in kwargs.items()}
+        elif name in ("__getitem__", "__setitem__") and isinstance(swapped[0], FakeTensor):
+            swapped = swapped[0], with_lists_wrapped(swapped[1]), *swapped[2:]
         outer, recorder.grad_mode_of_caller = recorder.grad_mode_of_caller, torch.is_grad_enabled()
         try:
             if args and swapped[0] is not args[0] and field in _OVERRIDDEN and isinstance(args[0], Tensor):

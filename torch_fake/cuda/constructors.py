@@ -15,6 +15,7 @@ from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import BARE_CUDA, CPU, GPUS, META, as_device, from_carrier, to_carrier
+from torch_fake.engine.list_elements import with_first_element_wrapped
 from torch_fake.engine.unknown_numbers import literal_of
 from torch_fake.rules.raw_memory import from_unknown_elements
 
@@ -30,6 +31,11 @@ _FACTORIES = (
 )  # fmt: skip
 
 
+def _reading_lists(original: Original, /, *args: Any, **options: Any) -> Tensor:
+    named = {name: with_first_element_wrapped(value) for name, value in options.items()}
+    return original(*map(with_first_element_wrapped, args), **named)
+
+
 def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     """C++ takes a bare "cuda" for GPU 0, pins through the driver, and makes meta tensors with no dispatch."""
     gpu, device = current_machine().engine.thread.gpu, options.get("device")
@@ -41,7 +47,8 @@ def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     is_symbol = len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
     if is_symbol and options.keys() <= {"dtype", "device", "requires_grad"}:
         return torch.full((), args[0], **options)  # C++ would turn the symbol into a number
-    tensor = from_unknown_elements(functools.partial(literal_of, original), *args, **options)
+    build = functools.partial(literal_of, functools.partial(_reading_lists, original))
+    tensor = from_unknown_elements(build, *args, **options)
     if type(tensor) is Tensor and tensor.is_meta and not any(tensor is each for each in args):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=META, requires_grad=tensor.requires_grad)
     return tensor.detach().pin_memory().requires_grad_(tensor.requires_grad) if pinned else tensor
@@ -64,6 +71,7 @@ remember_factories()
 def _sparse(original: Original, /, *args: Any, device: Any = None, **options: Any) -> Tensor:
     """C++ would switch to the device through the driver."""
     device = default_device() if device is None else as_device(device)
+    args = tuple(map(with_first_element_wrapped, args))
     if device is None or device.type != "cuda":
         return original(*args, device=device, **options)
     requires_grad = options.pop("requires_grad", False)

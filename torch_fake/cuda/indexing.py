@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import ASSIGNS_NUMBERS_AS_TENSORS
-from torch_fake._torch.sequences import keep_from_being_a_sequence
 from torch_fake._torch.tensors import TensorBase
 from torch_fake.engine.devices import before_first_gpu_tensor
 from torch_fake.engine.errors import DataDependentOutputException
+from torch_fake.engine.list_elements import with_first_element_wrapped
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_positions import at_first_positions, forget_values
 
@@ -34,13 +34,15 @@ def _stands_for_tuple(index: Any) -> bool:
 def _on_device(index: Any, tensor: FakeTensor) -> Any:
     if not _is_sequence(index):
         return index
+    if not tensor.is_cuda:
+        return with_first_element_wrapped(index)
     with tensor.fake_mode:
         positions = torch.tensor(index, device="cpu")
         return positions.to(tensor.device, None if positions.dtype in (torch.bool, torch.uint8) else torch.int64)
 
 
 def with_tensors(index: Any, tensor: FakeTensor) -> Any:
-    if type(index) in _PLAIN or (type(index) is tuple and _PLAIN.issuperset(map(type, index))) or not tensor.is_cuda:
+    if type(index) in _PLAIN or (type(index) is tuple and _PLAIN.issuperset(map(type, index))):
         return index
     return tuple(_on_device(item, tensor) for item in index) if _stands_for_tuple(index) else _on_device(index, tensor)
 
@@ -71,7 +73,6 @@ def _set(tensor: Any, index: Any, value: Any) -> None:
 def take_over_indexing() -> None:
     """Fakes keep this for good, since they are indexed after their mode has exited too."""
     FakeTensor.__getitem__, FakeTensor.__setitem__ = _get, _set  # type: ignore[method-assign]
-    keep_from_being_a_sequence(FakeTensor)
 
 
 before_first_gpu_tensor(take_over_indexing)

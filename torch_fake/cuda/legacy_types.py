@@ -14,6 +14,7 @@ from torch_fake.cuda import attributes, stand_ins
 from torch_fake.engine import patches
 from torch_fake.engine.activation import depth, this_thread
 from torch_fake.engine.devices import BARE_CUDA, as_device
+from torch_fake.engine.list_elements import with_first_element_wrapped
 
 Original = Callable[..., Any]
 _NAMES = [
@@ -39,6 +40,18 @@ def _construct(dtype: torch.dtype, usual: torch.device, *args: Any, device: Any 
     return torch.ops.aten.alias(source)
 
 
+def _construct_sparse(dtype: torch.dtype, usual: torch.device, *args: Any, device: Any = None) -> Tensor:
+    device = usual if device is None else device
+    if args and isinstance(args[0], Tensor):
+        return torch.sparse_coo_tensor(*args, dtype=dtype, device=device)
+    size = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
+    return torch.empty(size, dtype=dtype, layout=torch.sparse_coo, device=device)
+
+
+def _construct_on_cpu(original: Original, /, *args: Any, **options: Any) -> Tensor:
+    return original(*map(with_first_element_wrapped, args), **options)
+
+
 class _LegacyType(type):
     original: Any
     is_cuda, is_sparse, is_sparse_csr, layout = True, False, False, torch.strided
@@ -60,6 +73,7 @@ class _LegacyType(type):
 for _name in _NAMES:
     _namespace = {"__module__": "torch.cuda", "original": getattr(torch.cuda, _name)}
     attributes.constant(torch.cuda, _name, _LegacyType(_name, (), _namespace))
+    stand_ins.replace_class(_name, functools.partial(_construct_on_cpu, getattr(torch, _name)))
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:
@@ -76,13 +90,15 @@ def _type(original: Original, tensor: Tensor, /, dtype: Any = None, non_blocking
         return name.replace(".meta.", ".cuda.") if tensor.is_cuda else name
     if (on_gpu := _cuda_dtype(dtype)) is not None:
         return tensor.to(tensor.device if tensor.is_cuda else BARE_CUDA, on_gpu, non_blocking, **options)
-    return original(tensor, dtype, non_blocking, **options)
+    return original(tensor, stand_ins.original_of(dtype), non_blocking, **options)
 
 
 def _new(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
     if tensor.is_cuda and tensor.layout is torch.strided:
         return _construct(tensor.dtype, tensor.device, *args, **options)
-    return original(tensor, *args, **options)
+    if tensor.is_cuda and tensor.layout is torch.sparse_coo:
+        return _construct_sparse(tensor.dtype, tensor.device, *args, **options)
+    return original(tensor, *map(with_first_element_wrapped, args), **options)
 
 
 stand_ins.replace_method("type", _type)
@@ -103,13 +119,17 @@ def _use_cuda_by_default(on: bool) -> None:
 
 
 def _with_default_type(original: Original) -> Any:
+    @functools.wraps(original)  # Dynamo checks the signature as it loads
     def new(cls: type, /, *args: Any, **options: Any) -> Any:
         is_on_gpu = cls is Tensor and _default_type.is_cuda and this_thread.engine is not None
         if not is_on_gpu or (args and isinstance(args[0], Tensor)):
-            return original(cls, *args, **options)
+            return original(cls, *map(with_first_element_wrapped, args), **options)
         return _construct(torch.get_default_dtype(), BARE_CUDA, *args, **options)
 
     return staticmethod(new)
+
+
+patches.assign(Tensor, "__new__", _with_default_type)
 
 
 def _back_to_the_cpu() -> None:
@@ -119,7 +139,6 @@ def _back_to_the_cpu() -> None:
 
 @functools.cache
 def _follow_default_type() -> None:
-    patches.assign(Tensor, "__new__", _with_default_type)
     patches.while_held(lambda undo: undo.append(_back_to_the_cpu))
 
 
@@ -127,7 +146,7 @@ def _follow_default_type() -> None:
 def _set_default_type(original: Original, kind: Any) -> None:
     """C++ would make CUDA the default of every thread, and initialise it."""
     is_cuda = _cuda_dtype(kind) is not None
-    original(getattr(torch, kind.__name__) if is_cuda else kind)
+    original(stand_ins.original_of(getattr(torch, kind.__name__) if is_cuda else kind))
     if is_cuda:
         _follow_default_type()
     _use_cuda_by_default(is_cuda)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fake._torch.sequences import keep_from_being_a_sequence
 from torch_fake.engine import patches
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.tensor import FakeTensor
@@ -34,7 +33,6 @@ def _fake_class(subclass: type[Tensor]) -> type:
         members["__reduce_ex__"] = functools.partialmethod(_reduce_as, subclass)
     combined = type(subclass)(subclass.__name__, (subclass, FakeTensor), members)  # type: ignore[misc]
     combined.__torch_function__ = inherited  # torch switches this off when it makes a class that dispatches
-    keep_from_being_a_sequence(combined)
     return combined
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
 from typing import Any
 
-from torch_fake._torch.sequences import keep_from_being_a_sequence
 from torch_fake.cuda.indexing import with_tensors
 from torch_fake.engine import patches
 from torch_fake.engine.imports import when_imported
@@ -23,10 +21,8 @@ def _index(original: Any, tensor: Any, index: Any, *value: Any) -> Any:
 def _adapt_dtensor(module: ModuleType) -> None:
     kind = module.DTensor
     patches.replaces(kind, "item", "__float__")(read_wrapper)
-    restore = functools.partial(keep_from_being_a_sequence, kind)
-    patches.while_held(lambda undo: undo.append(restore))  # first, so that it is undone last
-    patches.replaces(kind, "__getitem__", "__setitem__")(_index)
-    patches.while_held(lambda undo: restore())
+    # Not `__getitem__`: C would take DTensors for sequences for the rest of the process.
+    patches.replaces(kind, "__setitem__")(_index)
 
 
 @when_imported("torch.distributed._functional_collectives")
