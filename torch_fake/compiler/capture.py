@@ -16,6 +16,7 @@ from torch_fake._torch.compiler import CALL_MODULE, apply_function
 from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake._torch.symbolic import recorded_assertions
 from torch_fake.compiler.frames import access
+from torch_fake.compiler.frames.guards import class_attribute
 from torch_fake.compiler.frames.results import ResultBuilder
 from torch_fake.compiler.frames.unseen import Unsupported
 from torch_fake.compiler.frames.watcher import Watcher
@@ -28,6 +29,7 @@ from torch_fake.compiler.torch_policy import REFUSED_BY_NAME, TorchPolicy
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.errors import FakeTensorError
+from torch_fake.engine.frames import is_user_file
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.tensor import FakeTensor
 
@@ -39,6 +41,11 @@ _NEVER_RAISED = {
     for name, cls in vars(builtins).items()
     if isinstance(cls, type) and not issubclass(RuntimeError, cls) and not issubclass(IndexError, cls)
 }
+_LISTS = (list, tuple)
+_CONVERSIONS = (
+    "__index__", "__int__", "__float__", "__complex__", "__bool__", "__len__", "__getitem__", "__iter__", "__array__",
+    "__torch_function__",
+)  # fmt: skip
 
 
 class Capture(Session):
@@ -140,6 +147,8 @@ class Capture(Session):
             raise Unsupported(f"{name}{'(requires_grad=True)' * bool(kwargs.get('requires_grad'))} {reason}")
         if any(isinstance(each, (types.FunctionType, types.MethodType, Module)) for each in (*args, *kwargs.values())):
             raise Unsupported(f"{name} is given a function, which would run unwatched")
+        if (converted := _converted_by_own_code((*args, *kwargs.values()))) is not None:
+            raise Unsupported(f"{name} is given a {converted.__qualname__}, whose methods would run unwatched")
         self.reads_offsets |= name == "storage_offset"
         self._reads_data_attribute |= name == "data"
 
@@ -151,6 +160,10 @@ class Capture(Session):
             raise Unsupported("the frame draws from a generator of its own")
         if not op.is_view:
             self._require_uncaught(op.name)
+        written = {tensor._contents for tensor in op.written_tensors(args, kwargs)}
+        if written and self.watcher.is_cleaning_up() and any(e.fake._contents in written for e in self.inputs.values()):
+            raise Unsupported(f"{op.name} cleans up in `finally` or `__exit__`, and a graph that fails would skip it")
+        self.policy.has_drawn |= op.is_random
         if torch.is_inference_mode_enabled() != self._started_in_inference:
             raise Unsupported("the frame switches inference mode")
         if torch.is_grad_enabled() != self.recorder.detaches:
@@ -220,6 +233,20 @@ class Capture(Session):
             self._output_names[id(value)] = f"outputs[{len(self.outputs)}]"
             self.outputs.append(self.recorder.slot_of(value) if isinstance(value, Tensor) else value)
         return self._output_names[id(value)]
+
+
+def _converted_by_own_code(values: Any) -> type | None:
+    """The class of an argument that torch would turn into a number or a list by calling the program's code."""
+    for value in values:
+        cls = type(value)
+        if cls.__module__ != "builtins" and not issubclass(cls, (Tensor, *SYMBOLS)):
+            codes = [getattr(class_attribute(cls, name), "__code__", None) for name in _CONVERSIONS]
+            if any(code is not None and is_user_file(code.co_filename) for code in codes):
+                return cls
+        parts = (value.start, value.stop, value.step) if cls is slice else value if isinstance(value, _LISTS) else ()
+        if parts and (found := _converted_by_own_code(parts)) is not None:
+            return found
+    return None
 
 
 def _history_of(tensor: Tensor) -> Any:

@@ -17,8 +17,9 @@ from torch.nn import Module
 
 import torch_fake
 from torch_fake._torch import compiler as private
+from torch_fake.compiler.early_calls import in_any_order
 from torch_fake.compiler.frames import access
-from torch_fake.compiler.frames.policy import Entry, Kind, Policy
+from torch_fake.compiler.frames.policy import MEMOISED, Entry, Kind, Policy
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, Unsupported, is_unseen
 from torch_fake.compiler.frames.world import World, name_of
 from torch_fake.compiler.recorder import SYMBOLS
@@ -107,7 +108,7 @@ class TorchPolicy(Policy):
 
     def __init__(self, session: Session) -> None:
         self.session, self._outer_mode = session, activation.this_thread.engine
-        self.has_symbols = False
+        self.has_symbols = self.has_drawn = False
 
     def kind_of(self, cls: type) -> Kind:
         if issubclass(cls, (Tensor, *SYMBOLS)):
@@ -131,6 +132,13 @@ class TorchPolicy(Policy):
         if type(function) is types.BuiltinFunctionType and _is_torchs(function) and not self.is_pure(function):
             return function.__name__.startswith(("_get_", "get_", "is_", "_is_"))
         return any(function is query for query in _QUERIES) or super().is_query(function)
+
+    def early(self, query: Any) -> Any:
+        if type(query) is not MEMOISED:
+            return query
+        written = self.session.recorder.written
+        has_written = any(each.fake._contents in written for each in self.session.inputs.values())
+        return in_any_order(query, has_written, self.has_drawn)
 
     def is_temporary(self, attribute: Any) -> bool:
         if type(attribute) in (property, staticmethod, classmethod):

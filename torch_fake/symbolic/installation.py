@@ -1,6 +1,7 @@
 """What a mode gains when it gets a shape environment."""
 
-import torch_fake.symbolic.composites  # noqa: F401
+import torch_fake.symbolic.composites
+import torch_fake.symbolic.rounding  # noqa: F401
 from torch_fake.engine.dispatch import Engine
 from torch_fake.symbolic.element_rules import ElementTracker
 from torch_fake.symbolic.environment import symbols_of

@@ -18,7 +18,17 @@ _BINDS_WITHOUT_RUNNING = (types.FunctionType, MEMOISED, *C_DESCRIPTORS)
 def python_method(world: World, owner: Any, name: str) -> types.FunctionType | None:
     """The special method that an operation on `owner` runs, if it is written in Python."""
     method = world.class_attribute(type(owner), name)
+    if world.kind(owner) in (Kind.INSTANCE, Kind.CONTAINER) and _is_borrowed(method, name):
+        raise Unsupported(f"{type(owner).__qualname__}.{name} is {name_of(method)}, which cannot be watched")
     return method if type(method) is types.FunctionType else None
+
+
+def _is_borrowed(method: Any, name: str) -> bool:
+    """Whether a special method has no frame and is not the built-in one, as in `__getitem__ = dict.get`."""
+    function = method.__func__ if type(method) in (staticmethod, classmethod) else method
+    if method is MISSING or method is None or type(function) in (types.FunctionType, MEMOISED):
+        return False
+    return type(method) not in C_DESCRIPTORS or method.__name__ != name
 
 
 def load_attribute(world: World, owner: Any, name: str) -> Any:
@@ -37,13 +47,18 @@ def load_attribute(world: World, owner: Any, name: str) -> Any:
     if getter := python_method(world, owner, "__getattribute__"):
         return world.run_python(getter, [owner])
     value = load_stored_attribute(world, owner, name)
-    return _load_computed(world, owner) if value is MISSING else value
+    return _load_computed(world, owner, name) if value is MISSING else value
 
 
-def _load_computed(world: World, owner: Any) -> Any:
+def _load_computed(world: World, owner: Any, name: str) -> Any:
+    reader = world.class_attribute(type(owner), "__getattr__")
+    if issubclass(type(owner), dict) and (reader is dict.get or reader is dict.__getitem__):
+        return load_stored_item(world, owner, name)
     fallback = python_method(world, owner, "__getattr__")
     if issubclass(type(owner), types.ModuleType) and fallback is None:
         fallback = _own_attribute(world, owner, "__getattr__")
+        if _is_borrowed(fallback, "__getattr__"):
+            raise Unsupported(f"the __getattr__ of {owner.__name__} is {name_of(fallback)}, which cannot be watched")
     if type(fallback) is types.FunctionType:
         return world.run_python(fallback, [owner])
     if world.kind(owner) is Kind.OPAQUE:
@@ -145,9 +160,10 @@ def store_attribute(world: World, owner: Any, name: str, value: Any, *, bypasses
     """`value` is MISSING for a deletion."""
     if is_unseen(owner) or is_unseen(name):
         raise Unsupported("the frame sets an attribute of an object that may have been there before the call")
-    setter = (
-        None if bypasses_class else python_method(world, owner, "__delattr__" if value is MISSING else "__setattr__")
-    )
+    special = "__delattr__" if value is MISSING else "__setattr__"
+    if not bypasses_class and world.class_attribute(type(owner), special) is dict.__setitem__:
+        return store_item(world, owner, name, value, bypasses_class=True)
+    setter = None if bypasses_class else python_method(world, owner, special)
     if setter is not None:
         world.run_python(setter, [owner, value])
         return

@@ -40,6 +40,7 @@ class Program(NamedTuple):
     steps: dict[int, Step]  # by the offset that the trace function is told
     starts: frozenset[int]
     caught: dict[int, frozenset[str]]  # by offset: the names in the `except` clauses around it
+    cleanup_lines: frozenset[int]  # those that also run while an exception passes, as a `finally` block does
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
@@ -114,6 +115,17 @@ class _Flow:
             by_handler[innermost] = frozenset(name for handler in chain for name in self._clauses(handler))
         return {offset: by_handler[handler] for offset, handler in handlers.items() if by_handler[handler]}
 
+    def cleanup_lines(self, code: CodeType) -> frozenset[int]:
+        """Python compiles a `finally` block twice: once in the usual path, and once for exceptions alone."""
+        usual, pending = set(), [0]
+        while pending:
+            if (offset := pending.pop()) not in usual:
+                usual.add(offset)
+                pending += [target for target, _ in self.edges(offset) if target not in self.kept]
+        # Every statement loads something. The handlers that Python adds by itself do not.
+        acting = {at for at, each in self.instructions.items() if at not in usual and each.opname.startswith("LOAD_")}
+        return frozenset(line for start, end, line in code.co_lines() if line and acting & {*range(start, end)})
+
     def _clauses(self, handler: int) -> Iterator[str]:
         """The last part of each name that the handler matches, and "BaseException" for a bare `except`."""
         offset = self._next[handler] if self.instructions[handler].opname == "PUSH_EXC_INFO" else handler
@@ -160,4 +172,4 @@ def read(code: CodeType) -> Program:
 def _read(code: CodeType, identity: int) -> Program:
     flow = _Flow(code)
     steps = {offset: flow.step(offset) for offset in flow.depths}
-    return Program(steps, frozenset(flow.heard_from(0)), flow.caught())
+    return Program(steps, frozenset(flow.heard_from(0)), flow.caught(), flow.cleanup_lines(code))

@@ -204,9 +204,13 @@ def _query(world: World, function: Any, arguments: Arguments) -> Any:
         raise _side_effect(label)
     count = 1 + len(arguments.positional)
     named = ", ".join(f"{name!r}: {text}" for name, text in zip(arguments.named, spelled[count:], strict=True))
+    early = world.policy.early(function)
+    if early is not function:
+        world.guards.check(f"{spelled[0]} is {world.guards.constant(function)}", f"{label} is the same function")
+        spelled[0] = world.guards.constant(early)
     expression = f"{spelled[0]}({', '.join([*spelled[1:count], f'**{{{named}}}'])})"
     with world.policy.for_real():
-        value = function(*arguments.positional, **arguments.named)
+        value = early(*arguments.positional, **arguments.named)
     world.answered = getattr(function, "__code__", None)
     return world.load(expression, f"{label}(...)", value)
 

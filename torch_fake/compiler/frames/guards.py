@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch_fake.compiler.frames.unseen import MISSING
+from torch_fake.compiler.frames.unseen import MISSING, Unsupported
 
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
@@ -89,7 +89,7 @@ class Guards:
         for index, (variable, expression, _) in enumerate(self.statements):
             lines.append(f"  {variable} = {expression}" if variable else f"  if not ({expression}): return {index}")
         lines.append(f"  return ({''.join(f'{variable}, ' for variable in wanted)})")
-        lines += [" except Exception as error:", "  return error.__traceback__.tb_lineno - 3"]
-        namespace = dict(self.constants)
+        lines += [" except (Exception, Unsupported) as error:", "  return error.__traceback__.tb_lineno - 3"]
+        namespace = self.constants | {"Unsupported": Unsupported}
         exec(compile("\n".join(lines), "<torch_fake guards>", "exec"), namespace)
         return namespace.pop("check")

@@ -130,6 +130,10 @@ class Policy:
             return function.cache_parameters()["maxsize"] != 0
         return function is logging.Logger.isEnabledFor or function is importlib.import_module
 
+    def early(self, query: Any) -> Any:
+        """The query as it may be called ahead of the work that the watch has put off. It may raise `Unsupported`."""
+        return query
+
     def is_temporary(self, attribute: Any) -> bool:
         """Whether it is in its place only during the watch, so that no guard would find it there."""
         return False

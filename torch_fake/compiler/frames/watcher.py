@@ -81,6 +81,18 @@ class Watcher:
                 names |= bytecode.read(frame.f_code).caught.get(frame.f_lasti, set())
         return names
 
+    def is_cleaning_up(self) -> bool:
+        """Whether the program is in a `finally` block or an `__exit__` method, which would run after an error too."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not _start.__code__:
+            code = frame.f_code
+            if frame in self._shadows and (
+                code.co_name == "__exit__" or frame.f_lineno in bytecode.read(code).cleanup_lines
+            ):
+                return True
+            frame = frame.f_back
+        return False
+
     def _run_traced(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         previous = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instruction unless one frame asked beforehand

@@ -1,0 +1,24 @@
+"""`round(size, -1)`, which some versions of torch answer with the size itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import SymInt
+
+from torch_fake.engine import patches
+from torch_fake.engine.activation import this_thread
+
+
+def _with_negative_digits(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Ties go to the even multiple, as for `int`."""
+
+    def round_size(size: Any, ndigits: int | None = None) -> Any:
+        if this_thread.engine is None or ndigits is None or ndigits >= 0:
+            return original(size, ndigits)
+        unit = 10**-ndigits
+        return (size + unit // 2 - 1 + size // unit % 2) // unit * unit
+
+    return round_size
+
+
+patches.assign(SymInt, "__round__", _with_negative_digits)
