@@ -1,6 +1,6 @@
 """Making and rewiring tensors below the dispatcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,3 +35,31 @@ def set_geometry(tensor: Tensor, storage: Any, offset: Any, shape: Sequence[Any]
 def set_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     _C._set_conj(tensor, conj)
     _C._set_neg(tensor, neg)
+
+
+def transform_layer(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]] | None:
+    """What the wrapper of `vmap`, `grad`, `jvp` or `functionalize` holds, and how to wrap another tensor alike."""
+    functorch = _C._functorch
+    if not functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    level = functorch.maybe_get_level(tensor)
+
+    def wrap(inner: Tensor) -> Tensor:
+        if functorch.is_batchedtensor(tensor):
+            return functorch._add_batch_dim(inner, functorch.maybe_get_bdim(tensor), level)
+        if functorch.is_functionaltensor(tensor):
+            return functorch._wrap_functional_tensor(inner, level)
+        wrapped = functorch._wrap_for_grad(inner, level)
+        with torch._functorch.eager_transforms.enable_inplace_requires_grad(True):
+            return wrapped.requires_grad_(tensor.requires_grad)
+
+    return functorch.get_unwrapped(tensor), wrap
+
+
+def forward_ad_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def exchange_impls(first: Tensor, second: Tensor) -> None:
+    """Each Python object keeps its attributes, and gets the other's C++ tensor."""
+    _C._swap_tensor_impl(first, second)

@@ -4,6 +4,7 @@ The module's own dictionary is left alone, so other threads, and torch's modules
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ def _class_in_modes(module: ModuleType) -> type:
         ordinary = type(module)
         # Without a `__getattr__`, Python 3.14 reads a module's dictionary directly and misses the properties.
         members = {"__slots__": (), "__getattr__": getattr(ordinary, "__getattr__", ordinary.__getattribute__)}
+        # cloudpickle and dill know modules by their exact type.
+        members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
         special = _classes[module] = type(ordinary.__name__, (ordinary,), members)
 
         def install(undo: list[patches.Undo]) -> None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.memory import running_backward
-from torch_fake._torch.tensors import raw_storage
+from torch_fake._torch.tensors import raw_storage, transform_layer
 from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.creation import allocate_bytes
@@ -20,12 +20,14 @@ from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, e
 from torch_fake.engine.metadata import Metadata, Size, hint_of, intern, metadata_like, span_nbytes, strides_following
 from torch_fake.engine.storage import FakeStorage
 from torch_fake.engine.tensor import FakeTensor, new_view
+from torch_fake.engine.tensor_table import TensorTable
 from torch_fake.engine.values import is_small, literal
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
 
 _CONVERTED = Origin("from_tensor")
+_MADE_FOR_TORCH = "_made_for_torch"
 
 
 # For tensors that are not plain and dense. Each takes (converter, real) and returns a fake or NotImplemented.
@@ -37,6 +39,20 @@ class _Twin(NamedTuple):
     real_state: Any
     fake_state: Any
     request: Any
+
+
+class _Leaf:
+    """An adopted tensor that needs gradients. A weak reference would keep it from being swapped."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+        self.gradient: Any = None  # while no thread is in the mode
+
+    def references(self) -> int:
+        return sys.getrefcount(self.real)
+
+
+_ONLY_OURS = _Leaf(object()).references()
 
 
 def _state(tensor: Tensor) -> Any:
@@ -57,8 +73,8 @@ class Converter:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._twins = WeakIdKeyDictionary()
-        self._gradients = WeakIdKeyDictionary()  # of adopted leaves, while no thread is in the mode
+        self._twins = TensorTable[_Twin]()
+        self._leaves: dict[int, _Leaf] = {}
         self._storages: weakref.WeakKeyDictionary[Any, FakeTensor] = weakref.WeakKeyDictionary()
 
     def convert(
@@ -67,6 +83,14 @@ class Converter:
         """`make_shape` gives symbolic sizes. An earlier fake stands unless it was made for a different `request`."""
         if self.engine.is_our_fake(real):
             return real  # type: ignore[return-value]
+        if (layer := transform_layer(real)) is not None:
+            inner, wrap = layer
+            if make_shape is not None:
+                problem = "a tensor inside vmap, grad or jvp cannot be given symbolic sizes."
+                raise UnsupportedFakeTensorException(explain(problem, describe(real), "Convert it before that call."))
+            with ordinary_autograd():
+                converted = self.convert(inner, request)
+            return real if converted is inner else wrap(converted)  # type: ignore[return-value]
         for convert_kind in OTHER_KINDS:
             if (converted := convert_kind(self, real)) is not NotImplemented:
                 return converted
@@ -79,6 +103,7 @@ class Converter:
                 fake = self._make(real, make_shape and make_shape())
                 twin = self._twins[real] = _Twin(fake, _state(real), _state(fake), request or ())
             meta = twin.fake._meta
+            _copy_grad_dtype(real, twin.fake)
             if (real.is_leaf or real.retains_grad) and real.grad is not None:
                 sizing = ((meta,), lambda: meta.shape) if meta.symbolic else ((), None)
                 twin.fake.grad = self.convert(real.grad, *sizing)
@@ -86,15 +111,15 @@ class Converter:
 
     def remembered(self, real: Tensor, make: Callable[[], Any]) -> Any:
         """The same for the other kinds of tensor, whose parts are converted one by one."""
-        twin, state = (
-            self._twins.get(real),
-            (real.shape, real.dtype, real.requires_grad, real.is_inference() or real._version),
-        )
+        with ordinary_autograd():
+            twin = self._twins.get(real)
+        state = real.shape, real.dtype, real.requires_grad, real.is_inference() or real._version
         if twin is None or twin.real_state != state:
             with ordinary_autograd():
                 twin = self._twins[real] = _Twin(make(), state, None, ())
             if isinstance(real, torch.nn.Parameter):
                 vars(twin.fake)["_is_param"] = True
+        _copy_grad_dtype(real, twin.fake)
         if real.is_leaf and real.grad is not None:
             twin.fake.grad = self.convert(real.grad)
         return twin.fake
@@ -117,24 +142,23 @@ class Converter:
         if not is_fake and tensor.is_cpu and not tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             _learn_input_data(fake, tensor)
         elif tensor.requires_grad and tensor.is_leaf and not is_fake:
-            self._gradients.setdefault(tensor, None)
+            self._leaves.setdefault(id(tensor), _Leaf(tensor))
         return fake
 
     def take_back_gradients(self) -> None:
         """Autograd puts fake gradients on real leaves. Left there, they would stall a later real optimizer."""
-        for real in list(self._gradients):
-            if self.engine.is_our_fake(real.grad):
-                self._gradients[real], real.grad = real.grad, None
+        for key, leaf in list(self._leaves.items()):
+            if leaf.references() <= _ONLY_OURS and leaf.real._use_count() == 1:
+                del self._leaves[key]
+            elif self.engine.is_our_fake(leaf.real.grad):
+                leaf.gradient, leaf.real.grad = leaf.real.grad, None
 
     def lend_gradients(self) -> None:
-        for real, gradient in list(self._gradients.items()):
-            if (
-                gradient is not None
-                and real.grad is None
-                and (real.shape, real.dtype) == (gradient.shape, gradient.dtype)
-            ):
+        for leaf in list(self._leaves.values()):
+            real, gradient, leaf.gradient = leaf.real, leaf.gradient, None
+            fits = gradient is not None and real.shape == gradient.shape and real.grad_dtype in (None, gradient.dtype)
+            if fits and real.grad is None:
                 real.grad = gradient
-            self._gradients[real] = None
 
     def adopt_storage(self, storage: torch.UntypedStorage, user: object) -> FakeStorage:
         with real_kernels(), DisableTorchFunction():
@@ -192,8 +216,21 @@ class Converter:
             return fake_base.as_strided(meta.shape, meta.stride, real.storage_offset())  # type: ignore[return-value]
 
 
+def _copy_grad_dtype(real: Any, fake: Any) -> None:
+    if real.is_leaf and fake.is_leaf and real.grad_dtype is not fake.grad_dtype:
+        fake.grad, fake.grad_dtype = None, real.grad_dtype
+
+
+def made_for_torch(real: Tensor) -> Tensor:
+    """Mark a real tensor that C++ may pass to an op, so that it is converted and not refused."""
+    vars(real)[_MADE_FOR_TORCH] = True
+    return real
+
+
 def _is_torchs_own(tensor: Tensor, user: object) -> bool:
     """With no mode entered, the numbers, index lists and zeros that C++ makes along the way are real tensors."""
+    if _MADE_FOR_TORCH in vars(tensor):
+        return True
     if this_thread.engine is not None or tensor.requires_grad:
         return False
     is_index = "index" in getattr(user, "family", "") and not tensor.is_floating_point()

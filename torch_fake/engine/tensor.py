@@ -15,7 +15,9 @@ from torch_fake._torch.dispatcher import DisableTorchFunction, python_dispatch_i
 from torch_fake._torch.tensors import (
     InferenceMode,
     TensorBase,
+    exchange_impls,
     forbid_raw_access,
+    forward_ad_is_on,
     get_data,
     make_wrapper,
     raw_storage,
@@ -25,7 +27,7 @@ from torch_fake._torch.tensors import (
     share_storage,
 )
 from torch_fake.engine import reading
-from torch_fake.engine.activation import this_thread
+from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents
 from torch_fake.engine.devices import META
@@ -72,9 +74,10 @@ class FakeTensor(Tensor):
     """
 
     # Slots keep `__dict__` for the program's own attributes. `swap_tensors` exchanges them along with the tensor.
-    __slots__ = ("_contents", "_meta")
+    __slots__ = ("_contents", "_former_base", "_meta")
     _meta: Metadata
     _contents: Contents
+    _former_base: Tensor  # see `_become_a_base`
     _own_handler: ClassVar[Entry | None] = None  # sparse and quantized fakes run all their ops through one
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -135,6 +138,26 @@ class FakeTensor(Tensor):
         fake = self._meta.engine.converter.adopt(new, "Tensor.data")
         set_data(self, fake)
         self._meta, self._contents = fake._meta, fake._contents
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad is True:
+            _become_a_base(self)
+        return TensorBase.requires_grad_(self, requires_grad)
+
+    def _set_requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad is True:
+            _become_a_base(self)
+        TensorBase.requires_grad.__set__(self, requires_grad)
+
+    requires_grad = property(TensorBase.requires_grad.__get__, _set_requires_grad)  # type: ignore[assignment]
+
+    @property
+    def _base(self) -> Tensor | None:  # type: ignore[override]
+        base = TensorBase._base.__get__(self)
+        return getattr(self if base is None else base, "_former_base", base)
+
+    def _is_view(self) -> bool:
+        return self._base is not None
 
     to, cuda, type, backward, pin_memory = map(_in_its_mode, ("to", "cuda", "type", "backward", "pin_memory"))
     new, new_tensor, new_empty, new_empty_strided, new_zeros, new_ones, new_full = map(
@@ -217,6 +240,23 @@ class FakeTensor(Tensor):
             memo[key] = self.untyped_storage().as_bytes().clone()
         layout = intern(meta.engine, meta.shape, meta.stride, meta.dtype, meta.device, meta.conj, meta.neg)
         return new_view(layout, memo[key], self.storage_offset())
+
+
+def _become_a_base(tensor: FakeTensor) -> None:
+    """For a view that is about to need gradients while its base needs none.
+
+    After a write, autograd rebuilds the history of a subclass's views by replaying them on the base, and fails an
+    internal assertion if that gives none. So to C++ the tensor stops being a view; `_base` still answers as before.
+    """
+    with DisableTorchFunction():
+        base = TensorBase._base.__get__(tensor)
+        if base is None or tensor.requires_grad or base.requires_grad or tensor._use_count() > 1 or forward_ad_is_on():
+            return
+        with ordinary_autograd():
+            alias = tensor.detach()
+            alias.grad_dtype, alias.grad = tensor.grad_dtype, tensor.grad
+        tensor._former_base = getattr(base, "_former_base", base)
+        exchange_impls(tensor, alias)
 
 
 def _new_wrapper(meta: Metadata, contents: Contents, offset: Size, nbytes: Size) -> FakeTensor:

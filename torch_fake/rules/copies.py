@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.engine.devices import META
+from torch_fake.engine.devices import META, to_carrier
 from torch_fake.engine.inference import Call
 from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import check, handler
@@ -34,6 +34,16 @@ def copy_onto_expanded(call: Call, target: FakeTensor, source: FakeTensor, non_b
     if not (starts_at_target and source._meta is target._meta):
         require_distinct_elements(target)
     return target
+
+
+@handler("prims.device_put", reason="composite", observed=False)
+def put_on_device(call: Call, tensor: FakeTensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+    """Inductor's decompositions use it for `to`. Its meta kernel would make a tensor on the real device."""
+    device = call.engine.resolve_device(device)
+    with call.engine.intercepting():
+        if device == tensor.device:
+            return aten.alias.default(tensor)
+        return aten._to_copy.default(tensor, device=to_carrier(device), non_blocking=non_blocking)
 
 
 @static_rule(aten.copy_.default)

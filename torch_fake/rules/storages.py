@@ -7,6 +7,7 @@ import torch
 
 from torch_fake._torch.tensors import raw_storage, raw_storage_device, set_geometry
 from torch_fake.engine import patches
+from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.contents import new_contents
 from torch_fake.engine.creation import allocate_bytes, contiguous_strides
 from torch_fake.engine.devices import from_carrier
@@ -86,6 +87,14 @@ def set_empty(call: Call, tensor: FakeTensor) -> Any:
 def is_set_to(call: Call, first: FakeTensor, second: FakeTensor) -> bool:
     layouts = [(tensor.shape, tensor.stride(), tensor.storage_offset()) for tensor in (first, second)]
     return raw_storage(first) is raw_storage(second) and layouts[0] == layouts[1]
+
+
+@patches.replaces(torch.UntypedStorage, "from_buffer")
+def storage_from_buffer(original: Any, *args: Any, **options: Any) -> FakeStorage:
+    """Under any fake mode, C++ drops the bytes and gives a meta storage."""
+    with unset_fake_temporarily():
+        real = torch.empty(0, dtype=torch.uint8, device="cpu").set_(original(*args, **options))
+    return aten.lift_fresh.default(real).untyped_storage()
 
 
 @patches.replaces(torch.storage.TypedStorage, "_getitem")

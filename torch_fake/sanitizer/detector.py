@@ -76,8 +76,8 @@ class Detector(Listener):
             region = Region(start, start + use.nbytes, use.steps)
             access = Access(name, use.argument, use.tensor, use.is_write, stream, tick, region, stack)
             history = self._history(tensor._contents, tensor.device, None)
-            if history not in races and (race := history.race_with(access, self.clocks)) is not None:
-                races[history] = race
+            if (race := history.race_with(access, self.clocks)) is not None:
+                races.setdefault(history, race).accesses.append(access)
             if stream is not None:
                 history.add(access, stream, self.clocks)
         if races:

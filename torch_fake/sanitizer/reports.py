@@ -40,10 +40,13 @@ class Access(NamedTuple):
     region: Region
     stack: Stack
 
-    def __str__(self) -> str:
-        what = f"{self.argument} ({self.tensor}, bytes {self.region.start:,} to {self.region.end:,})"
+    @property
+    def use(self) -> str:
         verb = "writes" if self.is_write else "reads"
-        return f"{self.operator} {verb} {what} on {self.stream or 'the host'}{_format(self.stack)}"
+        return f"{verb} {self.argument} ({self.tensor}, bytes {self.region.start:,} to {self.region.end:,})"
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.use} on {self.stream or 'the host'}{_format(self.stack)}"
 
 
 class Allocation(NamedTuple):
@@ -62,6 +65,7 @@ class UnsynchronizedAccessError(Exception):
         super().__init__(kind, current_access, previous_access, allocation)
         self.kind, self.allocation = kind, allocation
         self.current_access, self.previous_access = current_access, previous_access
+        self.accesses: list[Access] = []  # all of the operator's uses of this storage that race, in order
 
     @property
     def identity(self) -> object:
@@ -85,8 +89,9 @@ class UnsynchronizedAccessError(Exception):
         }[self.kind]
         stack = self.allocation.stack
         allocated = " before the sanitizer started" if stack is None else f" at{_format(stack)}"
+        others = "".join(f"\n  It also {each.use}" for each in self.accesses[1:])
         return (
-            f"{problem}.\n  Later: {self.current_access}\n  Earlier: {self.previous_access}\n"
+            f"{problem}.\n  Later: {self.current_access}{others}\n  Earlier: {self.previous_access}\n"
             f"  The {'freed ' * (self.kind == 'reuse')}tensor was allocated{allocated}\n{self.remedy}"
         )
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -52,6 +54,32 @@ patches.assign(DeviceMesh, "_rank_map", lambda original: property(_get_ranks, _s
 @replaces(DeviceMesh, "__getstate__")
 def _state_with_fake_ranks(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
     return original(mesh) | {"_rank_map": _get_ranks(mesh)}
+
+
+class _Thread(threading.local):
+    makes_a_mesh = False
+
+
+_thread = _Thread()
+
+
+@replaces(DeviceMesh, "_setup_world_group_and_device")
+def _select_the_local_gpu(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
+    """A mesh selects the rank's GPU unless CUDA is initialised, and the virtual GPU always says that it is."""
+    _thread.makes_a_mesh = True
+    try:
+        return original(mesh)
+    finally:
+        _thread.makes_a_mesh = False
+
+
+@replaces(torch.cuda, "is_initialized")
+def _has_used_a_gpu(original: Callable[[], bool]) -> bool:
+    """To a mesh, CUDA is initialised once the program has selected a GPU or allocated on one."""
+    mode = this_thread.engine
+    if not _thread.makes_a_mesh or not isinstance(mode, FakeTensorMode):
+        return original()
+    return "gpu" in vars(mode.thread) or bool(mode.memory.allocators)
 
 
 def _are_we_tracing(original: Callable[[], bool]) -> bool:
