@@ -144,6 +144,11 @@ def test_each_note_is_shown_once_beside_the_verdict_and_on_the_page(judge):
     assert report["fits"] is True and verdict.startswith("Fits") and verdict.endswith("for the part that ran.")
 
 
+def test_a_caught_out_of_memory_error_is_named(judge):
+    report = judge("try: hold(20)\nexcept torch.OutOfMemoryError: pass", "--raise-oom")
+    assert report["fits"] is True and "refused 1 request" in report["notes"][0]
+
+
 def test_a_plain_fit_has_no_notes(judge):
     assert judge("hold(1)", "--steps", 2)["notes"] == []
 
@@ -248,6 +253,15 @@ def test_an_executor_that_is_left_open_does_not_hold_up_the_end(judge):
     assert (
         judge(source + "pool = ProcessPoolExecutor(1, fork); pool.submit(work)")["cards"][0]["needed_bytes"] > 2 * GIB
     )
+
+
+def test_nor_does_a_child_that_a_finalizer_stops_as_it_does_a_manager(judge):
+    source = """
+    stop = fork.Event()
+    fork.Process(target=lambda: print(stop.wait(20), flush=True)).start()
+    multiprocessing.util.Finalize(None, stop.set, exitpriority=0)
+    """
+    assert judge(source)["out"] == "True\n"
 
 
 SETS = "os.environ['CUDA_VISIBLE_DEVICES'] = {!r}\n"

@@ -132,18 +132,21 @@ class Report:
     def __post_init__(self) -> None:
         if self.fits is None:
             self.cut_short()
-        if self.fits and any(each.seconds for each in self.total.collectives):
-            self.mind_nccl()
+        self._mind_nccl()
 
     def has_notes(self, label: str) -> bool:
         return any(labelled(note)[0] == label for note in self.notes)
 
-    def mind_nccl(self) -> None:
+    def _mind_nccl(self) -> None:
         """NCCL's buffers are not modelled. Say so where they could be what does not fit."""
         device = self.fullest
-        if device.capacity_bytes is None or any(note.startswith("NCCL") for note in self.notes):
+        is_distributed = self.has_notes("Ranks") or any(each.seconds for each in self.total.collectives)
+        if not (self.fits and is_distributed and device.capacity_bytes) or any(
+            n.startswith("NCCL") for n in self.notes
+        ):
             return
-        if (room := device.capacity_bytes - (device.peak_reserved_bytes or 0)) < _MOST_WITH_NCCL:
+        rooms = (card.capacity_bytes - card.needed_bytes + (device.context_bytes or 0) for card in self.cards)
+        if (room := min([device.capacity_bytes - (device.peak_reserved_bytes or 0), *rooms])) < _MOST_WITH_NCCL:
             self.notes.append(
                 f"NCCL's buffers are not counted, and PyTorch leaves only {size(room)} for them and the CUDA context. "
                 f"Nine real jobs held from {size(_LEAST_WITH_NCCL)} to {size(_MOST_WITH_NCCL)} there, with a median of "
@@ -159,6 +162,7 @@ class Report:
             f"Processes: {who} needed {size(card.needed_bytes)} on cuda:{card.card}{contexts}, "
             f"which {'fits' if card.fits else 'does not fit'}. The other figures are for the script's own process."
         )
+        self._mind_nccl()
 
     @property
     def fullest(self) -> DeviceReport:

@@ -33,7 +33,7 @@ def verdict(report: Report) -> str:
 
 def _card_verdict(report: Report, card: CardReport) -> str:
     where = f"cuda:{card.card} ({report.gpu}, {size(card.capacity_bytes)})"
-    who = "in a child process" if card.processes == 1 else f"with {card.processes} processes on it"
+    who = "in a child process" if card.processes == 1 else f"for {card.processes} processes together"
     gap = size(abs(card.capacity_bytes - card.needed_bytes))
     return (
         f"Fits on {where} {who}, with {gap} to spare."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import multiprocessing.util
 import os
 import subprocess
 import time
@@ -59,8 +60,10 @@ def _start_program(original: Any, process: Any, *args: Any, **kwargs: Any) -> No
 
 def wait_for_children(session: Session, others: set[BaseProcess]) -> None:
     """Those that multiprocessing would wait for as the interpreter exits. `others` are no part of the run."""
-    for child in multiprocessing.active_children():
-        if not (child.daemon or child in others or session.steps.is_done):
+    awaited = [child for child in multiprocessing.active_children() if not (child.daemon or child in others)]
+    if awaited and not session.steps.is_done:
+        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]  # they end managers, as at exit
+        for child in awaited:
             child.join()
 
 

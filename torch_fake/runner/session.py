@@ -249,10 +249,11 @@ class Session:
         """For a process that is about to start."""
         self.expect_child()
         mode, visibility = self.mode, self.mode.machine.visibility
-        machine = mode.machine.preset.key, visibility.installed, visibility.has_any_card
-        memory = mode.memory.context_bytes, mode.memory.raise_when_full
-        run = child_notes.given_for_child(mode), self.steps.limit, self.overlay
-        return _ChildSettings(self.program, *machine, *memory, *run, self.pid, time.monotonic())
+        return _ChildSettings(
+            self.program, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
+            mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
+            self.steps.limit, self.overlay, self.pid, time.monotonic(),
+        )  # fmt: skip
 
     def __reduce__(self) -> Any:
         return _join_for_life, (self.child_settings(),)

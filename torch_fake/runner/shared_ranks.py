@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch.multiprocessing
@@ -44,5 +44,7 @@ def _start_ranks(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest:
     if (session := this_run.session) is None:
         return original(fn, args, nprocs, *rest, **options)
     record_releases(session.mode)
-    with as_one_of(nprocs, session):
+    session.mode.machine.visibility.is_fixed = False  # a new process would read CUDA_VISIBLE_DEVICES again
+    with session.scope.enter_context(ExitStack()) as block:  # the scope closes it if the program ends suddenly
+        block.enter_context(as_one_of(nprocs, session))
         return original(fn, args, nprocs, *rest, **options)

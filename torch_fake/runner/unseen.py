@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch_fake.cuda.visibility import VARIABLE
 from torch_fake.engine.assumptions import brief
 from torch_fake.engine.frames import Line, is_user_file
+from torch_fake.engine.notes import counted
 from torch_fake.runner.children import note_programs_left_running
 from torch_fake.runner.endings import SuddenExit
 
@@ -40,6 +41,10 @@ def _note_for_any_process(session: Session) -> None:
     for label, text in session.facts:
         mode.notes.add(f"{label}: {text}")
     note_programs_left_running(session)
+    if mode.memory.raise_when_full and not (session.status or session.out_of_memory):
+        allocators = list(mode.memory.allocators.values())
+        if refused := sum(allocator.memory_stats()["num_ooms"] for allocator in allocators):
+            mode.notes.add(f"A full GPU refused {counted(refused, 'request')}, and the program went on without.")
     if session.steps.is_done:
         mode.notes.add(
             f"Unseen: all after step {session.steps.limit:,}, where --steps stopped the run. "
