@@ -1,15 +1,19 @@
+import functools
 import http.server
+import importlib
+import json
 import os
 import re
 import sqlite3
-import subprocess
-import sys
+import tempfile
 import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
+
+pytestmark = pytest.mark.parametrize("overlay", ["kernel", "python"])
 
 
 def contents():
@@ -139,26 +143,70 @@ def test_sqlite_works_on_a_copy(dry):
     assert dry(source).out == "[(1,), (2,)]\n"
 
 
-def test_file_commands_act_on_the_overlay(dry):
+COMMANDS = """
+import os, subprocess
+os.system("mkdir -p 'my runs' && cp log.txt 'my runs'; ls checkpoints/*/* | xargs rm -f; echo new >> $PWD/log.txt")
+subprocess.run("chmod 600 model.pt; touch -d 2001-01-01 model.pt; mv model.pt old.pt", shell=True)
+open("mine", "w").write("mine")
+print(sorted(os.listdir()), os.listdir("checkpoints/1"), subprocess.getoutput("cat log.txt mine 2>/dev/null").split())
+"""
+
+
+def test_programs_share_the_scripts_files_or_are_named_beside_the_verdict(dry, overlay):
+    before = os.stat("model.pt")
+    ran = dry(COMMANDS)
+    assert os.stat("model.pt").st_ctime_ns == before.st_ctime_ns
+    if overlay == "kernel":
+        names = ["checkpoints", "log.txt", "mine", "my runs", "old.pt", "train.py"]
+        assert ran.out == f"{names} [] ['old', 'new', 'mine']\n" and "Refused" not in ran.err
+    else:
+        assert re.search("rm could not change .*checkpoints/1/state", ran.err) and "saw the real files" in ran.err
+
+
+def test_native_code_changes_no_real_file(dry, overlay):
     source = """
-    import os, subprocess
-    os.system("mkdir -p 'my runs' && cp log.txt 'my runs' && rm -rf checkpoints/*; echo new >> log.txt")
-    subprocess.run(["mv", "model.pt", "old.pt"], check=True)
-    subprocess.run("ln -sfn old.pt latest", shell=True, check=True)
-    print(sorted(os.listdir()), os.listdir("checkpoints"), os.listdir("my runs"), os.path.getsize("latest") > 0)
-    print(subprocess.check_output(["cat", "log.txt"], text=True).split(), subprocess.call(["rm", "missing"]))
+    import ctypes, os
+    libc = ctypes.CDLL(None)
+    os.fchmod(os.open("log.txt", os.O_RDONLY), 0o600)
+    print(libc.chmod(b"model.pt", 0o600), libc.utime(b"model.pt", None), libc.truncate(b"log.txt", 0))
+    print(libc.link(b"log.txt", os.environb[b"TMPDIR"] + b"/link"), libc.rename(b"model.pt", b"other.pt"))
     """
+    before = [os.stat(name).st_ctime_ns for name in ("model.pt", "log.txt")]
     ran = dry(source)
-    assert ran.out.splitlines() == [
-        "['checkpoints', 'latest', 'log.txt', 'my runs', 'old.pt', 'train.py'] [] ['log.txt'] True",
-        "['old', 'new'] 1",
-    ]
-    assert re.search("Started .*cat", ran.err)
+    assert [os.stat(name).st_ctime_ns for name in ("model.pt", "log.txt")] == before
+    assert ran.out == ("0 0 0\n-1 0\n" if overlay == "kernel" else "-1 -1 -1\n-1 -1\n")
+    assert ("native code could not change" in ran.err) == (overlay == "python")
 
 
-@pytest.mark.parametrize("line", ["ls checkpoints/*/* | xargs rm -f", "rm $PWD/model.pt", "find . -name state -delete"])
-def test_commands_that_cannot_be_redirected_are_refused(dry, line):
-    assert "could change real files" in dry(f"import os; os.system({line!r})", status=1).err
+def test_shared_memory_works_and_its_real_files_stay(run):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "data").write_text("real")
+        ran = run(f"""
+        import multiprocessing.shared_memory, os
+        os.system("echo dry > {folder}/data; echo dry > {folder}.new")
+        with multiprocessing.get_context("fork").Lock():
+            print(os.path.exists("{folder}.new"))
+        """)
+        assert (ran.out, Path(folder, "data").read_text()) == ("True\n", "real") and not Path(f"{folder}.new").exists()
+
+
+def test_datasets_caches_nothing_that_the_script_computed(dry, project):
+    pytest.importorskip("datasets")
+    Path("rows.csv").write_text("x\n1\n2\n")
+    ran = dry("""
+    import datasets, torch
+    rows = datasets.Dataset.from_csv("rows.csv", cache_dir="cache")
+    rows = rows.map(lambda row: {"y": row["x"] * 2, "e": torch.randn(2).tolist()})
+    rows.save_to_disk("saved")
+    print(datasets.load_from_disk("saved")[:]["y"], len(rows.cache_files))
+    """)
+    assert ran.out == "[2, 4] 1\n"
+
+
+def test_reports_are_real(run):
+    run("import torch; torch.ones(2, device='cuda') * 2", "--json", "r.json", "--html", "r.html", "--trace", "t.json")
+    assert json.loads(Path("r.json").read_text())["fits"] and json.loads(Path("t.json").read_text())["traceEvents"]
+    assert "<html" in Path("r.html").read_text()
 
 
 def test_allow_writes(run):
@@ -167,61 +215,58 @@ def test_allow_writes(run):
     assert "1 file: other" in ran.err
 
 
-def test_downloads_reach_the_real_cache(run, monkeypatch, project):
-    torch.save({"weight": torch.ones(3)}, project.parent / "weights.pt")
+def test_downloads_reach_the_real_cache(run, monkeypatch, project, hub):
     monkeypatch.setenv("TORCH_HOME", str(project / "cache"))
-    url = (project.parent / "weights.pt").as_uri()
-    assert run(f"import torch; print(torch.hub.load_state_dict_from_url({url!r})['weight'].shape)").out.endswith(
-        "([3])\n"
-    )
-    assert Path("cache/hub/checkpoints/weights.pt").read_bytes() == (project.parent / "weights.pt").read_bytes()
+    ran = run(f"""
+    import os, torch
+    os.makedirs(torch.hub.get_dir())
+    for path in "cache/hub/weights", "elsewhere":
+        torch.hub.download_url_to_file("{hub}/weights", path, progress=False)
+    open("cache/hub/computed", "w").close()
+    """)
+    assert {str(path): data for path, data in contents().items() if data is not False} == {"cache/hub/weights": b"{}"}
+    assert re.search("Downloaded +1 file", ran.err)
 
 
-def test_hub_cache_is_filled_for_real_and_not_saved_over(run, hub):
+def test_hub_cache_takes_only_what_was_downloaded(run, hub):
     source = f"""
     import huggingface_hub as hub
     options = {{"cache_dir": "cache", "endpoint": {hub!r}, "token": False}}
     print(open(hub.hf_hub_download("some/model", "config.json", local_dir="local", **options)).read())
-    open(hub.hf_hub_download("some/model", "config.json", **options), "w").write("changed")
+    hub.hf_hub_download("some/model", "config.json", **options)
+    for turn in range(2):
+        open(hub.hf_hub_download("other/model", "config.json", **options), "w").write("changed")
+    hub.hf_hub_download("other/model", "config.json", **options)
     hub.HfApi(endpoint={hub!r}, token=False).create_repo("some/copy")
     """
     ran = run(source, status=1)
     assert "a dry run does not change repositories" in ran.err
     assert ran.out == "{}\n"
     assert not Path("local").exists()
-    cached = sys.modules["huggingface_hub"].try_to_load_from_cache("some/model", "config.json", cache_dir="cache")
-    assert Path(cached).read_text() == "{}"
+    cached = functools.partial(importlib.import_module("huggingface_hub").try_to_load_from_cache, cache_dir="cache")
+    assert Path(cached("some/model", "config.json")).read_text() == "{}"
+    assert cached("other/model", "config.json") is None and b"changed" not in contents().values()
 
 
-def test_in_a_process_of_its_own(dry):
-    """Children of every kind join the run, and the kernel, where it can, stops what the overlay does not see."""
-    Path("train.py").write_text("""
-import ctypes, multiprocessing, os, subprocess, sys, torch
-from torch_fake.runner.files import landlock
+def test_python_children_of_every_kind_join_the_run(dry, overlay):
+    ran = dry("""
+    import multiprocessing, os, subprocess, sys, torch
 
-def child():
-    open("log.txt", "a").write("child")
-    print(torch.ones(2, device="cuda").device, flush=True)
+    def child():
+        open("log.txt", "a").write("child")
+        print(torch.ones(2, device="cuda").device, flush=True)
 
-if __name__ == "__main__":
-    torch.optim.AdamW([torch.ones(1, requires_grad=True)]).step()  # torch imports much of itself here
-    children = [multiprocessing.get_context(kind).Process(target=child) for kind in ("fork", "spawn")]
-    for process in children:
-        process.start()
-        process.join()
-    open("other.py", "w").write("import train; train.child()")
-    assert os.system(f"A=1 {sys.executable} -m other") == 0
-    print(open("log.txt").read().split())
-    if landlock.version():
-        assert ctypes.CDLL(None).unlink(b"model.pt") == -1
-        assert subprocess.run(["tee", "model.pt"], input=b"", capture_output=True).returncode
-""")
-    before = contents()
-    arguments = [sys.executable, "-m", "torch_fake", "run", "--scratch", "../scratch", "train.py"]
-    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("not made")}
-    ran = subprocess.run(arguments, capture_output=True, text=True, timeout=300, env=environment)
-    assert (ran.returncode, ran.stdout) == (0, "cuda:0\n" * 3 + "['old', 'childchildchild']\n"), ran.stderr
-    assert contents() == before
+    if __name__ == "__main__":
+        for kind in ("fork", "spawn"):
+            process = multiprocessing.get_context(kind).Process(target=child)
+            process.start()
+            process.join()
+        open("other.py", "w").write("import train; train.child()")
+        assert os.system(f"cd . && A=1 nice {sys.executable} -umother") == 0
+        subprocess.run([sys.executable, "-"], input=b"import other", env={}, check=True)
+        print(open("log.txt").read().split())
+    """)
+    assert ran.out == "cuda:0\n" * 4 + f"['old', '{'child' * 4}']\n"
 
 
 def test_fakes_do_not_replace_a_real_checkpoint_in_an_allowed_folder(run, project):

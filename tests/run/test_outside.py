@@ -1,22 +1,22 @@
-"""What a run could change outside Python's own files: programs, native writers, child processes and servers."""
+"""What a run could change outside Python's own files: programs, native writers and other processes."""
 
 import ctypes
-import http.server
 import json
 import os
 import re
+import shutil
+import signal
+import subprocess
 import sys
-import threading
+import time
 import types
 from pathlib import Path
 
 import pytest
-from capped import within_caps
 
-from torch_fake.cli import main
-from torch_fake.runner.files import downloads, guard, landlock
+from torch_fake.sandbox import renames, seatbelt
 
-LANDLOCK = landlock.version()
+guarded = pytest.mark.parametrize("overlay", ["kernel", "python"])
 
 
 @pytest.fixture
@@ -44,9 +44,10 @@ def tool(project, monkeypatch):
 )
 def test_with_no_guard_a_program_starts_only_if_allowed(run, tool, call):
     tool("convert")
-    assert "--allow-program convert" in run(f"import os, subprocess; {call}", status=1).err
-    assert Path("real.txt").read_text() == "real"
-    run(f"import os, subprocess; {call}", "--allow-program", "convert")
+    name = "sh" if "$" in call else "convert"
+    error = run(f"import os, subprocess; {call}", status=1).err
+    assert f"--allow-program {name}" in error and Path("real.txt").read_text() == "real"
+    run(f"import os, subprocess; {call}", "--allow-program", name)
     assert Path("real.txt").read_text() == "changed\n"
 
 
@@ -60,84 +61,111 @@ def test_a_library_that_looks_for_a_tool_goes_on(run, tool):
         print(subprocess.check_output(["echo", "none"], text=True), end="")
     """
     ran = run(source)
-    assert ran.out == "none\n" and re.search("Not started +convert", ran.err)
+    assert ran.out == "none\n" and re.search("Refused .*--allow-program convert", ran.err)
 
 
-def test_programs_that_change_other_machines_are_refused_also_under_a_guard(project, tool, monkeypatch):
-    tool("gsutil")
-    Path("train.py").write_text("import os; os.system('gsutil cp model.pt bucket')")
-    monkeypatch.setattr("torch_fake.runner.files.scratch.raise_guard", lambda *paths: True)
-    monkeypatch.setattr(sys, "argv", ["torch-fake", "run", "train.py"])
-    within_caps(lambda: _require(main() == 1))
+def test_with_no_guard_only_plain_lines_of_harmless_programs_start(run, tool):
+    tool("cat")
+    assert run("import os; os.system('echo a b 2>/dev/null | wc -w && true')").out.strip() == "2"
+    for line in ("cat real.txt", "echo > real.txt", "echo a;rm real.txt", "echo `rm real.txt`", "echo #\nrm real.txt"):
+        assert "--allow-program" in run(f"import os; os.system({line!r})", status=1).err
     assert Path("real.txt").read_text() == "real"
 
 
-def _require(condition):
-    assert condition
+def test_with_no_guard_an_open_file_keeps_its_real_mode(run):
+    Path("real.txt").touch(0o644)
+    ran = run("import os; os.chmod(os.open('real.txt', 0), 0o600); print(oct(os.stat('real.txt').st_mode))")
+    assert (ran.out, os.stat("real.txt").st_mode) == ("0o100600\n", 0o100644) and "were not checked" in ran.err
 
 
-def test_a_native_library_that_is_not_listed_is_redirected(run, install):
-    source = """
-    import ctypes, os
-    libc = ctypes.CDLL(None)
-    def write_index(text, path):
-        libc.write(file := libc.open(os.fsencode(path), os.O_WRONLY | os.O_CREAT, 0o644), text.encode(), len(text))
-        libc.close(file)
-    def read_index(path):
-        libc.read(file := libc.open(os.fsencode(path), os.O_RDONLY), buffer := ctypes.create_string_buffer(9), 8)
-        libc.close(file)
-        return buffer.value.decode()
-    """
-    install("indexer", source)
-    Path("index.bin").write_text("old")
-    ran = run("import indexer; indexer.write_index('new', 'index.bin'); print(indexer.read_index(path='index.bin'))")
-    assert (ran.out, Path("index.bin").read_text()) == ("new\n", "old")
+@guarded
+def test_only_the_runs_own_processes_are_signalled(run):
+    with subprocess.Popen(["sleep", "60"]) as other:
+        ran = run(f"""
+        import os, subprocess
+        own = subprocess.Popen(["sleep", "60"])
+        os.system(f"kill {other.pid}; kill {{own.pid}}")
+        print(own.wait())
+        """)
+        assert other.poll() is None
+        other.kill()
+    assert ran.out == "-15\n" and f"could not signal process {other.pid}" in ran.err
 
 
-@pytest.mark.skipif(not LANDLOCK, reason="needs Landlock")
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_guard_of_older_kernels(project, monkeypatch, version):
-    Path("real.txt").write_text("real")
+@guarded
+def test_no_process_outlives_the_run(run):
+    pid = int(run("import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)").out)
+    assert not os.path.exists(f"/proc/{pid}")
+
+
+@guarded
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_script_once(start, capfd, send):
     Path("train.py").write_text("""
-import ctypes, os
-assert ctypes.CDLL(None).unlink(b"real.txt") == ctypes.CDLL(None).open(b"real.txt", os.O_WRONLY) == -1
-os.makedirs("a/b")
-open("a/b/new", "w").write("new")
-os.link("a/b/new", "linked")
-os.rename("a/b", "b")
-assert open("b/new").read() == open("linked").read() == "new"
+import signal, time
+seen = []
+signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+open("out/ready", "w").close()
+while not seen: time.sleep(0.01)
+time.sleep(0.3)
+print(len(seen))
 """)
-    monkeypatch.setattr(landlock, "version", lambda: min(version, LANDLOCK))
-    monkeypatch.setattr(sys, "argv", ["torch-fake", "run", "train.py"])
-    within_caps(lambda: _require(main() == 0), mebibytes=512)
-    assert sorted(os.listdir()) == ["real.txt", "train.py"]
+    pid = start("--allow-writes", "out", "train.py")
+    assert any(Path("out/ready").exists() or time.sleep(0.05) for _ in range(1200))
+    send(pid, signal.SIGINT)
+    assert (os.waitpid(pid, 0)[1], capfd.readouterr().out) == (0, "1\n")
+
+
+@guarded
+def test_native_code_that_ends_the_process_leaves_no_good_status(run):
+    assert "there is no verdict" in run("import ctypes; ctypes.CDLL(None)._exit(0)", status=1).err
+
+
+@pytest.mark.parametrize("overlay", ["kernel"])
+def test_overlayfs_refuses_to_copy_much_for_a_rename(run, monkeypatch):
+    monkeypatch.setattr(renames, "MOST_COPIED_BYTES", 1 << 16)
+    Path("real").write_bytes(b"x" * (1 << 17))
+    source = "import os; open('own', 'w').write('x' * 2**17); os.rename('own', 'a'); print(1); os.rename('real', 'b')"
+    ran = run(source, status=1)
+    assert ran.out == "1\n" and "--overlay python" in ran.err
+
+
+@pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare")
+@pytest.mark.parametrize("overlay", ["kernel"])
+@pytest.mark.parametrize(
+    ("setup", "is_overlayfs"),
+    [
+        ("mkdir ../data && mount -t tmpfs none ../data", True),
+        ("mkdir data && mount -t tmpfs none data", False),
+        ("echo 1 > /proc/sys/user/max_user_namespaces", False),
+    ],
+)
+def test_the_overlay_is_chosen_by_what_the_system_allows(start, setup, is_overlayfs):
+    """As a user with no privileges, in namespaces of the test's own."""
+    Path("../beside").write_text("real")
+    Path("probe.py").write_text("""
+import os
+from torch_fake.sandbox import launch, policy
+def work(sandbox):
+    print(sandbox.has_overlayfs, os.system("echo dry >> ../beside") == 0, open("../beside").read().strip())
+    return launch.concluded(sandbox, 0)
+raise SystemExit(launch.run_in_worker(work, policy.Allowed(), "../scratch"))
+""")
+    line = f'{setup} && exec unshare --map-user=1000 --map-group=1000 "$0" probe.py'
+    ran = subprocess.run(["unshare", "-Urm", "sh", "-c", line, sys.executable], capture_output=True, text=True)
+    assert ran.stdout == ("True True realdry\n" if is_overlayfs else "False False real\n"), ran.stderr
+    assert Path("../beside").read_text() == "real"
 
 
 def test_the_guard_of_macos_passes_paths_as_parameters(monkeypatch, tmp_path):
     calls = []
     library = types.SimpleNamespace(sandbox_init_with_parameters=lambda *args: calls.append(args) or 0)
     monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
-    monkeypatch.setattr(guard, "sys", types.SimpleNamespace(platform="darwin"))
     scratch, report = tmp_path.resolve() / 'odd ")', tmp_path.resolve() / "report.json"
-    assert guard.raise_guard([str(scratch)], [str(report)])
+    assert seatbelt.restrict_process([str(scratch), str(report)])
     ((profile, _, parameters, _),) = calls
     assert list(parameters) == [b"PATH0", b"/dev", b"PATH1", bytes(scratch), b"PATH2", bytes(report), None]
     assert re.fullmatch(rb'.*\(deny file-write\*\) \(allow file-write\*( \(subpath \(param "PATH\d"\)\)){3}\)', profile)
-
-
-def test_a_download_into_a_cache_that_is_barred_goes_to_the_scratch_folder(run, monkeypatch, project):
-    def barred(*args, **kwargs):
-        raise PermissionError
-
-    Path("weights").write_text("weights")
-    monkeypatch.setenv("TORCH_HOME", str(project / "cache"))
-    monkeypatch.setattr(downloads, "for_real", barred)
-    source = f"""
-    import torch
-    torch.hub.download_url_to_file({(project / "weights").as_uri()!r}, torch.hub.get_dir() + "/w", progress=False)
-    print(open("cache/hub/w").read())
-    """
-    assert run(source).out == "weights\n" and not Path("cache").exists()
 
 
 FORKED = """
@@ -187,49 +215,3 @@ def test_a_module_that_the_script_writes_is_imported(run):
     assert run(source).out == "0\n1\n"
     for name in ("made", "made.first", "made.second"):
         del sys.modules[name]
-
-
-@pytest.fixture
-def server():
-    """The address of a local server, and the methods of the requests that have reached it."""
-    methods = []
-
-    class Recording(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            methods.append(self.command)
-            self.send_response(204)
-            self.end_headers()
-
-        do_PUT = do_POST = do_GET
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Recording) as running:
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_port}", methods
-        running.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("client", "send"),
-    [
-        ("urllib.request", "urllib.request.urlopen(urllib.request.Request(url, method=method)).close()"),
-        ("httpx", "httpx.request(method, url)"),
-        ("aiohttp", "asyncio.run(through_aiohttp(method))"),
-    ],
-)
-def test_uploads_are_refused_unless_allowed(run, server, monkeypatch, client, send):
-    pytest.importorskip(client)
-    address, methods = server
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    source = f"""
-    import asyncio, os, {client}
-    url = "{address}/bucket/model.pt?signature=" + "s3cret"
-    async def through_aiohttp(method):
-        async with aiohttp.request(method, url): pass
-    print(os.environ.get("WANDB_MODE"))
-    for method in ("GET", "POST", "PUT"):
-        {send}
-    """
-    ran = run(source, status=1)
-    assert (ran.out, methods) == ("disabled\n", ["GET", "POST"])
-    assert "--allow-uploads" in ran.err and "s3cret" not in ran.err.partition("Traceback")[2]
-    assert run(source, "--allow-uploads").out == "None\n" and methods[-1] == "PUT"

@@ -1,7 +1,9 @@
 """Any series of file operations gives, on the overlay, what it gives on a real copy, and the originals stay."""
 
 import glob
+import json
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +13,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import torch_fake
-from torch_fake.runner import files
+import torch_fake.runner.session
+from torch_fake.sandbox.membership import using
+from torch_fake.sandbox.policy import Allowed, Sandbox
 
 PATHS = ["a", "b", "d", "d/a", "d/b", "d/e", "d/e/a", "n", "n/a", "n/e/a", "link", "folder_link/a", "d/../a"]
 
@@ -102,14 +106,32 @@ def test_overlay_acts_as_a_real_copy(program):
         populate(real)
         populate(watched)
         before = snapshot(watched)
-        with torch_fake.FakeTensorMode(), files.using(files.Overlay(os.path.join(folder, "scratch"))):
+        with torch_fake.FakeTensorMode(), using(Sandbox(os.path.join(folder, "scratch"), Allowed())):
             seen = perform(program, watched)
         assert seen == perform(program, real)
         assert snapshot(watched) == before
 
 
+@pytest.mark.parametrize("overlay", ["kernel", "python"])
+def test_the_commands_overlays_act_as_a_real_copy(run, project):
+    choose = random.Random(0).choice
+    programs = [[(choose(list(OPERATIONS)), choose(PATHS), choose(PATHS)) for _ in range(12)] for _ in range(60)]
+    for name in ("real", "watched"):
+        for number in range(len(programs)):
+            populate(project / name / str(number) / "x" / "y")
+    before = snapshot(project / "watched")
+    ran = run(f"""
+    import json, runpy
+    perform = runpy.run_path({__file__!r})["perform"]
+    print(json.dumps([perform(each, f"{project}/watched/{{n}}/x/y") for n, each in enumerate({programs})], default=str))
+    """)
+    real = [perform(each, f"{project}/real/{number}/x/y") for number, each in enumerate(programs)]
+    assert json.loads(ran.out.replace("/watched/", "/real/")) == json.loads(json.dumps(real, default=str))
+    assert snapshot(project / "watched") == before
+
+
 def test_errors_name_the_scripts_own_path(tmp_path):
-    with torch_fake.FakeTensorMode(), files.using(files.Overlay(str(tmp_path / "scratch"))):
+    with torch_fake.FakeTensorMode(), using(Sandbox(str(tmp_path / "scratch"), Allowed())):
         (tmp_path / "new").mkdir()
         for act in (open, os.stat, os.remove, os.listdir):
             with pytest.raises(FileNotFoundError) as caught:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from torch_fake.cli.options import MOST_RANKS, add_assume_option, add_gpu_option
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
+    from torch_fake.sandbox.policy import Sandbox
 
 SUMMARY = "Run an unmodified PyTorch script on virtual GPUs, with no memory for its tensors."
 
@@ -54,11 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     files.add_argument(
         "--allow-program", action="append", default=[], metavar="NAME",
-        help="start this program for real, though it could change files or other machines; may be repeated",
+        help="let this program, and what it starts, use the network; may be repeated",
     )  # fmt: skip
     files.add_argument(
-        "--allow-uploads", action="store_true", help="let the script change data on servers, and leave trackers on"
+        "--allow-uploads",
+        action="store_true",
+        help="let the script send data in any protocol, and leave trackers on",
     )
+    files.add_argument(
+        "--overlay", choices=("kernel", "python"),
+        help="what redirects writes (default: the kernel's overlayfs, where it can)",
+    )  # fmt: skip
     run_sanitizer.add_arguments(parser)
     run_report.add_arguments(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -68,36 +76,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if not (args.module or args.script):
         return _refuse("name a script, or a module with -m")
+    from torch_fake.sandbox import launch
+    from torch_fake.sandbox.policy import Allowed
+
+    work, allowed = functools.partial(_run, args), Allowed(args.allow_writes, args.allow_program, args.allow_uploads)
+    try:
+        if not args.owns_process:
+            return launch.run_here(work, allowed, args.scratch)
+        places = [word.rpartition("=")[2] for word in (*(args.module or ()), *args.script) if os.sep in word]
+        return launch.run_in_worker(work, allowed, args.scratch, overlay=args.overlay, places=places)
+    except OSError as error:
+        return _refuse(error)
+
+
+def _run(args: argparse.Namespace, sandbox: Sandbox) -> int:
     from rich.console import Console
 
-    from torch_fake.runner.files.guard import for_real
     from torch_fake.runner.script import ProgramNotFound
     from torch_fake.runner.summary import print_summary
+    from torch_fake.sandbox.launch import concluded
 
     def conclude() -> int:
         console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         print_summary(session, console)
-        return max(for_real(report, console) for report in reports) or session.status
+        return concluded(sandbox, max(report(console) for report in reports) or session.status)
 
     try:
-        session = _prepare(args)
+        session = _prepare(args, sandbox)
         session.conclude = conclude if args.owns_process else None
         with _launch(session, args):
             reports = [run_sanitizer.attach(session)] if args.sanitize else []
             reports.append(run_report.attach(session, args))
-            session.run(guarded=args.owns_process, reports=run_report.files_named(args))
+            session.run()
     except (ValueError, OSError, ProgramNotFound) as error:
-        return _refuse(error)
+        return concluded(sandbox, _refuse(error))
     status = conclude()
     if args.owns_process:
         session.stay_dry()
     return status
 
 
-def _prepare(args: argparse.Namespace) -> Session:
+def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
     from torch_fake.api import FakeTensorMode
     from torch_fake.engine.devices import MAX_GPUS
-    from torch_fake.runner.files import Allowed
     from torch_fake.runner.script import Program
     from torch_fake.runner.session import Session
 
@@ -110,16 +131,7 @@ def _prepare(args: argparse.Namespace) -> Session:
     mode.machine.visibility.follow_environment(has_any_card=args.gpus is None)
     for assumption in args.assume:
         mode.assume(assumption)
-    allowed = Allowed(args.allow_writes, args.allow_program, args.allow_uploads)
-    session = Session(
-        program,
-        mode,
-        steps=args.steps,
-        rank=args.rank,
-        local_ranks=args.nproc_per_node or 1,
-        scratch=args.scratch,
-        allowed=allowed,
-    )
+    session = Session(program, mode, sandbox, steps=args.steps, rank=args.rank, local_ranks=args.nproc_per_node or 1)
     if misplaced := _OUR_OPTION.search(" ".join(program.arguments)):
         mode.notes.add(f"{misplaced[0]} went to the script; options for torch-fake go before its name.")
     return session

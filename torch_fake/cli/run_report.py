@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from torch_fake.cli.exit_codes import BAD_USAGE, DOES_NOT_FIT, FAILED, FINE
@@ -61,9 +62,11 @@ def configure_memory(mode: FakeTensorMode, args: argparse.Namespace, *, raise_wh
 def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int]:
     """Start the profile. Gives what reports it after the script, however that ended, and gives an exit status."""
     from torch_fake.analysis.profiling import Profile
+    from torch_fake.sandbox.kept import draft_of
 
     configure_memory(session.mode, args, raise_when_full=args.raise_oom)
-    profile = session.scope.enter_context(Profile(session.mode, trace=args.trace).recording())
+    drafts = {path: Path(draft_of(session.sandbox, str(path))) for path in files_named(args)}
+    profile = session.scope.enter_context(Profile(session.mode, trace=drafts.get(args.trace)).recording())
 
     def finish(console: Console) -> int:
         from torch import OutOfMemoryError
@@ -76,7 +79,7 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
         _add_other_processes(report, session)
         if (session.status or session.out_of_memory) and report.fits:
             report.cut_short()
-        status = deliver(report, str(session.program), args, console)
+        status = deliver(report, str(session.program), args, console, drafts)
         return FINE if status == FAILED and session.status else status  # the script's own status is passed on
 
     return finish
@@ -90,25 +93,32 @@ def _add_other_processes(report: Report, session: Session) -> None:
         report.add_card(CardReport(card, processes, needed, capacity, needed <= capacity))
 
 
-def files_named(args: argparse.Namespace) -> list[str]:
-    return [str(path) for path in (args.json, args.html, args.trace) if path is not None]
+def files_named(args: argparse.Namespace) -> list[Path]:
+    return [path for path in (args.json, args.html, args.trace) if path is not None]
 
 
-def deliver(report: Report, title: str, args: argparse.Namespace, console: Console, **more: Any) -> int:
-    """Write the files, print the report, and give the exit status."""
+def deliver(
+    report: Report,
+    title: str,
+    args: argparse.Namespace,
+    console: Console,
+    drafts: Mapping[Path, Path] = MappingProxyType({}),
+    **more: Any,
+) -> int:
+    """Write the files, or their `drafts`, print the report, and give the exit status."""
     from torch_fake.analysis.terminal import print_report, print_rows
 
     try:
         if args.json is not None:
-            args.json.write_text(report.to_json(**more), encoding="utf-8")
+            drafts.get(args.json, args.json).write_text(report.to_json(**more), encoding="utf-8")
         if args.html is not None:
             from torch_fake.analysis.page import render_page
 
-            args.html.write_text(render_page(report, title), encoding="utf-8")
+            drafts.get(args.html, args.html).write_text(render_page(report, title), encoding="utf-8")
     except OSError as error:
         print_report(report, console)
         console.print(f"torch-fake: cannot write the report: {error}", soft_wrap=True)
         return BAD_USAGE
-    print_rows([("Saved", path) for path in files_named(args)], console)
+    print_rows([("Saved", str(path)) for path in files_named(args)], console)
     print_report(report, console)
     return DOES_NOT_FIT if report.fits is False else FAILED if report.has_notes("Lost") else FINE

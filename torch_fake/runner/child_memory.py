@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch_fake.api import FakeTensorMode
 from torch_fake.cuda.allocator import Block, CachingAllocator
-from torch_fake.runner.files import Overlay
 from torch_fake.runner.journal import Entry, Journal, Process
 
 _BAD_FORK = (
@@ -52,11 +51,11 @@ class _Recorder:
         pass
 
 
-def record_peaks(mode: FakeTensorMode, overlay: Overlay) -> None:
+def record_peaks(mode: FakeTensorMode, journal: Journal) -> None:
     """Once in each process. It takes no allocator's lock, which after a fork a thread that is gone may hold."""
 
     def follow(allocator: CachingAllocator) -> None:
-        recorder = _Recorder(mode, allocator, Journal(overlay.scratch))
+        recorder = _Recorder(mode, allocator, journal)
         recorder.inherited = sum(each.inherited + (each.level or 0) for each in _recorders(allocator))
         allocator.watchers = (*(each for each in allocator.watchers if not isinstance(each, _Recorder)), recorder)
 

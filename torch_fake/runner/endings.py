@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch_fake.runner.files  # noqa: F401  # its patches of `os.exec*` go under ours
+import torch_fake.runner.processes  # noqa: F401  # its patches of `os.exec*` go under ours
 from torch_fake.engine.assumptions import brief
 from torch_fake.engine.frames import user_line
 from torch_fake.engine.patches import replaces

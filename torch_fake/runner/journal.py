@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_fake.runner.files import using
+from torch_fake.sandbox.membership import using
 
 _FOLDER = "journal.v1"
 

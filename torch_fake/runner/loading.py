@@ -11,9 +11,9 @@ from types import CodeType, ModuleType
 
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.frames import is_user_file
-from torch_fake.runner.files.overlay import is_within
-from torch_fake.runner.files.redirection import current, using
 from torch_fake.runner.rewriting import rewritten, stripping_lines
+from torch_fake.sandbox.membership import current, using
+from torch_fake.sandbox.policy import is_within
 
 # These only write numbers down or draw them, where NaN is what is wanted, or have an adapter at their entrance.
 _LEFT_AS_THEY_ARE = {

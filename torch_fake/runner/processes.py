@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-import multiprocessing.spawn
+import _posixsubprocess
+import json
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 import tempfile
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_fake.runner.child_memory import record_peaks
-from torch_fake.runner.files.commands import STAND_INS
-from torch_fake.runner.files.redirection import redirects, using
+import torch_fake
+from torch_fake.runner import startup
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.steps import StepsDone
+from torch_fake.sandbox.environment import for_child
+from torch_fake.sandbox.membership import current, expect_other_processes, guards, using
+from torch_fake.sandbox.overlay.redirection import is_path, to_read
+from torch_fake.sandbox.programs import admit
 
-_JOIN = "import sys; from torch_fake.runner.session import run_as_child; sys.exit(run_as_child(*sys.argv[1:]))"
-_SWITCHES = {"-u", "-B", "-O", "-OO", "-s"}
+if TYPE_CHECKING:
+    from torch_fake.runner.session import Session
+
+_CHILD_SETTINGS = "TORCH_FAKE_RUN"  # read by `startup.py`
+_ENVIRONMENT_OF_FORK_EXEC = 5
 
 
-@redirects(multiprocessing.spawn, "get_preparation_data")
-def _prepare_process(original: Any, name: str) -> dict[str, Any]:
-    """A spawned child unpickles this before it imports the script. A forked one is in the run already."""
-    return {**original(name), "torch_fake": this_run.session}
-
-
-@redirects(torch.multiprocessing, "start_processes")
-@redirects(sys.modules["torch.multiprocessing.spawn"], "start_processes")
+@guards(torch.multiprocessing, "start_processes")
+@guards(sys.modules["torch.multiprocessing.spawn"], "start_processes")
 def _run_one_rank(
     original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
 ) -> Any:
@@ -52,40 +55,83 @@ def _run_one_rank(
     return None if join else types.SimpleNamespace(join=lambda *_, **__: True, pids=list, processes=[])
 
 
-def _program_position(words: list[str]) -> int | None:
-    """Where the script, -m or -c is in `python [switches] ...`, if this interpreter is the one named."""
-    found = shutil.which(words[0])
-    is_this_python = found and os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable)
-    if not is_this_python or not os.path.basename(words[0]).startswith("python"):
-        return None
-    position = next((at for at, word in enumerate(words) if at and word not in _SWITCHES), None)
-    is_program = position and (not words[position].startswith("-") or words[position] in ("-m", "-c"))
-    return position if is_program else None
+def invite_children(session: Session) -> None:
+    """Fill the sandbox's start-up folder."""
+    sandbox = session.sandbox
+    shutil.copyfile(startup.__file__, os.path.join(sandbox.startup, "sitecustomize.py"))
+    settings = {
+        "prefix": sys.prefix,
+        "root": str(Path(torch_fake.__file__).parents[1]),
+        "programs": sandbox.allowed.programs,
+        "run": _saved_settings(session),  # for a child whose environment has been cleared on the way
+    }
+    Path(sandbox.startup, "settings.json").write_text(json.dumps(settings), encoding="utf-8")
+
+
+def _saved_settings(session: Session) -> str:
+    with tempfile.NamedTemporaryFile(dir=session.sandbox.startup, suffix=".run", delete=False) as file:
+        pickle.dump(session.child_settings(), file)
+    return file.name
+
+
+def _environment_for(words: Sequence[Any], folder: Any, given: Mapping[Any, Any] | None) -> dict[str, str]:
+    """For a program that is about to start, unless this refuses it."""
+    session = this_run.session
+    environment = {os.fsdecode(k): os.fsdecode(v) for k, v in (os.environ if given is None else given).items()}
+    if session is None:  # the run is over, and finalisers are running
+        return environment
+    if words:
+        admit(session.sandbox, [os.fsdecode(word) for word in words], os.fsdecode(folder or ""), environment)
+    expect_other_processes()
+    return for_child(session.sandbox, environment) | {_CHILD_SETTINGS: _saved_settings(session)}
+
+
+def _inherit(environment: Mapping[str, str]) -> None:
+    """For a call that passes on this process's own environment."""
+    for name in environment.keys() & {"PYTHONPATH", _CHILD_SETTINGS}:
+        os.putenv(name, environment[name])
 
 
 def _is_another_rank(environment: Mapping[str, str]) -> bool:
     return environment.get("LOCAL_RANK", "0") not in ("0", os.environ.get("LOCAL_RANK"))
 
 
-def _joining_the_run(words: list[str], environment: Mapping[str, str]) -> list[str] | None:
-    if (session := this_run.session) is None:
-        return None
-    if _is_another_rank(environment):  # Lightning starts copies of the script in this way
-        session.facts.append(("Ranks", f"local rank {environment['LOCAL_RANK']} was not started"))
-        return ["true"]
-    if (position := _program_position(words)) is None:
-        return None
-    with using(None), tempfile.NamedTemporaryFile(dir=session.overlay.scratch, suffix=".run", delete=False) as state:
-        pickle.dump(session.child_settings(), state)
-    return [*words[:position], "-c", _JOIN, state.name, *words[position:]]
+@guards(subprocess.Popen, "_execute_child")
+def _start(original: Any, process: Any, *call: Any) -> None:
+    """`Popen` has read its options by now."""
+    args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest = call
+    if this_run.session is not None and _is_another_rank(env or {}):  # Lightning starts copies of the script so
+        this_run.session.facts.append(("Ranks", f"local rank {env['LOCAL_RANK']} was not started"))
+        args, executable, shell = ["true"], None, False
+    words = [*(["/bin/sh", "-c"] if shell else []), *([args] if is_path(args) else args)]
+    env = _environment_for([executable, *words[1:]] if executable else words, cwd, env)
+    cwd = to_read(cwd) if cwd and current.overlay else cwd
+    with using(None):
+        original(process, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest)
 
 
-STAND_INS.append(_joining_the_run)
+@guards(_posixsubprocess, "fork_exec")
+def _start_worker(original: Any, *call: Any) -> int:
+    """multiprocessing and loky start their workers with it, past `Popen`."""
+    at = _ENVIRONMENT_OF_FORK_EXEC
+    given = None if call[at] is None else dict(os.fsdecode(entry).split("=", 1) for entry in call[at])
+    entries = [os.fsencode(f"{name}={value}") for name, value in _environment_for(call[0], None, given).items()]
+    return original(*call[:at], entries, *call[at + 1 :])
 
 
-def _record_forked_child() -> None:
-    if this_run.session is not None:
-        record_peaks(this_run.session.mode, this_run.session.overlay)
+@guards(os, "system")
+def _system(original: Any, command: Any) -> int:
+    """A shell's line may start Python, or what the sandbox refuses."""
+    _inherit(_environment_for(["/bin/sh", "-c", command], None, None))
+    return original(command)
 
 
-os.register_at_fork(after_in_child=_record_forked_child)
+@guards(os, "execv", "execve", "posix_spawn", "posix_spawnp")
+def _start_directly(original: Any, path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
+    """All of `os.exec*` and `os.spawn*` come through here. `execvp` tries each folder of PATH."""
+    is_found = original.__name__ == "posix_spawnp" or os.path.exists(path)
+    environment = _environment_for([path, *argv[1:]] if is_found else [], None, env)
+    if original.__name__ != "execv":
+        return original(path, argv, environment, **options)
+    _inherit(environment)
+    return original(path, argv)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import gc
 import multiprocessing
@@ -30,7 +29,6 @@ from torch_fake.runner import (  # noqa: F401
     child_notes,
     children,
     endings,
-    files,
     logged_numbers,
     other_ranks,
     pictures,
@@ -43,13 +41,16 @@ from torch_fake.runner import (  # noqa: F401
 )
 from torch_fake.runner.augmentation import AugmentationDraws
 from torch_fake.runner.child_memory import CardLoad, card_loads, record_peaks, record_releases
-from torch_fake.runner.files.overlay import NOTHING_ALLOWED
 from torch_fake.runner.journal import Journal
 from torch_fake.runner.loading import loading_for_the_run
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.progress import showing_progress
 from torch_fake.runner.script import Program
 from torch_fake.runner.steps import StepCounter, StepsDone
+from torch_fake.sandbox import downloads, membership, renames, requests  # noqa: F401
+from torch_fake.sandbox.outcome import notes_on
+from torch_fake.sandbox.overlay import native, python_calls  # noqa: F401
+from torch_fake.sandbox.policy import Sandbox
 
 _INTERRUPTED = 130
 _CODE_AND_CONSTANTS = (ModuleType, type, FunctionType, BuiltinFunctionType, str, int, float, os.PathLike)
@@ -62,22 +63,17 @@ class Session:
         steps: stop after this many optimizer steps.
         rank: which process to run, where the program spawns one for each GPU.
         local_ranks: how many processes the launcher would start on this machine.
-        scratch: where to make the folder that takes the program's writes.
-        allowed: what the program may do for real.
     """
-
-    overlay: files.Overlay  # from the start of the run
 
     def __init__(
         self,
         program: Program,
         mode: FakeTensorMode,
+        sandbox: Sandbox,
         *,
         steps: int | None = None,
         rank: int = 0,
         local_ranks: int = 1,
-        scratch: str | None = None,
-        allowed: files.Allowed = NOTHING_ALLOWED,
     ) -> None:
         self.program, self.mode, self.rank, self.local_ranks = program, mode, rank, local_ranks
         self.steps = StepCounter(steps)
@@ -87,7 +83,8 @@ class Session:
         self.facts: list[tuple[str, str]] = []  # more notes: one of `notes.LABELS`, and its text
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.exit_functions: list[functools.partial[Any]] = []
-        self._scratch, self._allowed = scratch, allowed
+        self.sandbox, self.journal = sandbox, Journal(sandbox.scratch)
+        self.folders: Sequence[str] = (program.folder, os.getcwd())  # where the user's own modules are
         self.programs: dict[int, str] = {}  # what `subprocess` has started, by process id
         self.card_loads: list[CardLoad] = []  # once the run is over
         self.out_of_memory: str | None = None  # the message, if a full GPU has ended a thread or a child
@@ -103,10 +100,6 @@ class Session:
         mode.add_observer(AugmentationDraws())
 
     @property
-    def journal(self) -> Journal:
-        return Journal(self.overlay.scratch)
-
-    @property
     def status(self) -> int:
         """The status that Python would exit with."""
         error = self.error
@@ -116,14 +109,12 @@ class Session:
             return error.code or 0
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
 
-    def run(self, *, guarded: bool = False, reports: Sequence[str] = ()) -> None:
-        """With `guarded`, the kernel refuses later writes to real files for good, except those to `reports`."""
+    def run(self) -> None:
         with self._surroundings as surroundings:
-            scratch = files.scratch_folder(self._scratch, self._allowed, guarded=guarded, reports=reports)
-            self.overlay = surroundings.enter_context(scratch)
             surroundings.enter_context(showing_progress(self._progress, sys.stdout, sys.stderr))
             surroundings.enter_context(self.journal.kept())
-            record_peaks(self.mode, self.overlay)
+            record_peaks(self.mode, self.journal)
+            processes.invite_children(self)
             self.scope.enter_context(shared_ranks.as_one_of(self.local_ranks, self))
             with endings.reporting_fatal_signals(self) if self.conclude else nullcontext():
                 self.run_program()
@@ -132,6 +123,7 @@ class Session:
 
     def run_program(self) -> None:
         pid = self.pid
+        membership.announce(self.sandbox)
         with script.as_main(self.program) as main, self.taking_the_process():
             with self.scope:
                 self._execute(main)
@@ -150,7 +142,7 @@ class Session:
             raise ending
         self.error, status = self.error or ending, 1
         try:
-            with files.using(None), unset_fake_temporarily():
+            with membership.using(None), unset_fake_temporarily():
                 os.chdir(self._folder)
                 with self._surroundings:
                     self.scope.close()
@@ -169,6 +161,8 @@ class Session:
         for child in everyone[1:]:
             for entry in child.said("out of memory"):
                 self.out_of_memory = entry.values[0]
+        for note in notes_on(self.sandbox):
+            self.mode.notes.add(note)
         unseen.note_how_it_ended(self)
         self.seconds = time.perf_counter() - self._started
 
@@ -199,20 +193,20 @@ class Session:
 
     @contextmanager
     def taking_the_process(self) -> Iterator[None]:
-        with loading_for_the_run(self.program.folder, os.getcwd()), self.joined(), self.steps.counting():
+        with loading_for_the_run(*self.folders), self.joined(), self.steps.counting():
             yield
 
     def stay_dry(self) -> None:
         """For the rest of the process: the program's finalisers still run when the interpreter shuts down."""
         patches.hold(self)
-        files.redirection.current.overlay = self.overlay
+        membership.enter_for_good(self.sandbox)
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Make the calling thread a part of the run."""
         outer, this_run.session = this_run.session, self
         try:
-            with self.mode, files.using(self.overlay):
+            with self.mode, membership.using(self.sandbox):
                 yield
         finally:
             this_run.session = outer
@@ -250,13 +244,10 @@ class Session:
         self.expect_child()
         mode, visibility = self.mode, self.mode.machine.visibility
         return _ChildSettings(
-            self.program, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
+            self.folders, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
             mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
-            self.steps.limit, self.overlay, self.pid, time.monotonic(),
+            self.steps.limit, self.sandbox, self.pid, time.monotonic(),
         )  # fmt: skip
-
-    def __reduce__(self) -> Any:
-        return _join_for_life, (self.child_settings(),)
 
 
 def _close_what_is_left(main: ModuleType, *, is_in_use: bool) -> None:
@@ -271,7 +262,7 @@ def _close_what_is_left(main: ModuleType, *, is_in_use: bool) -> None:
 
 
 class _ChildSettings(NamedTuple):
-    program: Program
+    folders: Sequence[str]
     gpu: str
     gpus: int
     has_any_card: bool
@@ -279,40 +270,28 @@ class _ChildSettings(NamedTuple):
     raise_when_full: bool
     given: list[Assumption]
     steps: int | None
-    overlay: files.Overlay
+    sandbox: Sandbox
     parent: int
     born: float
 
-    def session(self) -> Session:
+    def session(self, program: Program) -> Session:
         mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
         mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
         mode.assumptions.given = self.given
         mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
-        record_peaks(mode, self.overlay)
-        session = Session(self.program, mode, steps=self.steps)
-        session.overlay = self.overlay
+        session = Session(program, mode, self.sandbox, steps=self.steps)
+        session.folders = [*session.folders, *self.folders]
+        record_peaks(mode, session.journal)
+        with membership.using(self.sandbox):
+            membership.expect_other_processes()
         session.become_child(self.parent, self.born)
         return session
 
 
-def _join_for_life(settings: _ChildSettings) -> None:
-    session, membership = settings.session(), ExitStack()
-
-    def leave() -> None:
-        with membership:
-            threads.run_exit_functions(session)
-        session.leave()
-        session.stay_dry()
-
-    atexit.register(leave)
-    membership.enter_context(session.taking_the_process())
-
-
-def run_as_child(settings_file: str, *words: str) -> int:
+def run_as_child(settings_file: str, words: Sequence[str]) -> int:
     """Another Python program that the script has started."""
     with open(settings_file, "rb") as file:
-        session = pickle.load(file)._replace(program=Program.parse(words)).session()
-    os.remove(settings_file)
+        session = pickle.load(file).session(Program.parse(words))
     try:
         session.run_program()
     except script.ProgramNotFound as error:

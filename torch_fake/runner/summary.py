@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import traceback
@@ -16,13 +17,16 @@ from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.notes import counted as _count
 from torch_fake.engine.notes import some as _some
 from torch_fake.runner.endings import SuddenExit
-from torch_fake.runner.files.overlay import Overlay, is_within
 from torch_fake.runner.restoring import restore
 from torch_fake.runner.session import Session
+from torch_fake.sandbox.outcome import outcome_of
+from torch_fake.sandbox.policy import Sandbox, is_within
 
 Row = tuple[str, str]
 
 _LABEL_WIDTH = 12
+# Another user's file; a mount that it could not cover; a folder that has become a mount point; a native rename.
+_LIMITS_OF_OVERLAYFS = (errno.EOVERFLOW, errno.EROFS, errno.EBUSY, errno.EXDEV)
 
 
 def print_summary(session: Session, console: Console) -> None:
@@ -55,17 +59,19 @@ def _rows(session: Session) -> Iterator[Row]:
     mode, visibility = session.mode, session.mode.machine.visibility
     gpus = f"{mode.gpu_count} x {mode.machine.preset.name}" if mode.gpu_count else "no GPU"
     yield "Machine", gpus + f", by {VARIABLE}={visibility.setting}" * bool(visibility.setting and mode.gpu_count)
-    yield from _file_rows(session.overlay)
+    yield from _file_rows(session.sandbox)
     if isinstance(session.error, Exception):
-        yield from _hints(session.error, mode.assumptions, session.overlay)
+        yield from _hints(session.error, mode.assumptions, session.sandbox)
 
 
-def _hints(error: BaseException, assumptions: Assumptions, overlay: Overlay) -> Iterator[Row]:
+def _hints(error: BaseException, assumptions: Assumptions, sandbox: Sandbox) -> Iterator[Row]:
     """For errors that other libraries raise because this is a dry run."""
     if isinstance(error, FakeTensorError):
         return
-    if overlay.is_guarded and re.search("Permission denied|Operation not permitted", str(error)):
+    if sandbox.has_seatbelt and "Operation not permitted" in str(error):
         yield "Hint", "native code may have tried to write a real file; --allow-writes DIR lets it"
+    if sandbox.has_overlayfs and getattr(error, "errno", None) in _LIMITS_OF_OVERLAYFS:
+        yield "Hint", "the kernel's overlay may be unable to take this write; --overlay python can"
     if assumptions.last_reads and (
         re.search("NaN|used as indices|valid indices|Unknown(Number|Array)", str(error)) or _was_given_unknowns(error)
     ):
@@ -81,24 +87,25 @@ def _was_given_unknowns(error: BaseException) -> bool:
     return any(type(restore(value)).__name__ in ("UnknownNumber", "UnknownArray") for value in values)
 
 
-def _file_rows(overlay: Overlay) -> Iterator[Row]:
-    if written := overlay.written():
+def _file_rows(sandbox: Sandbox) -> Iterator[Row]:
+    outcome = outcome_of(sandbox)
+    if written := outcome.written:
         here = [path for path in written if is_within(path, os.getcwd())]
         names = dict.fromkeys(map(_relative, here + written))
         folder = os.getcwd() if here else os.path.commonpath([os.path.dirname(path) for path in written])
         yield "Wrote", f"{_count(len(written), 'file')}: {_some(names)}"
-        yield "Wrote", f"in the scratch folder {overlay.upper(folder)}"
+        yield "Wrote", f"in the scratch folder {sandbox.top + folder}"
         if here and len(here) < len(written):
-            yield "Wrote", f"and, by their full paths, in {overlay.top}"
-    if any(names for _, _, names in os.walk(overlay.temporary)):
-        yield "Wrote", f"temporary files in {overlay.temporary}"
-    if spared := sorted(overlay.spared):
-        yield "Left as is", f"what a real run would change or delete: {_some(map(_relative, spared))}"
-    if overlay.commands:
-        limit = ", barred from writing real files" if overlay.is_guarded else ""
-        yield "Started", f"{_some(overlay.commands)} (for real{limit})"
-    if overlay.refused:
-        yield "Not started", f"{_some(overlay.refused)} (--allow-program NAME starts one for real)"
+            yield "Wrote", f"and, by their full paths, in {sandbox.top}"
+    if outcome.has_temporary_files:
+        yield "Wrote", f"temporary files in {sandbox.temporary}"
+    if outcome.spared:
+        yield "Left as is", f"what a real run would change or delete: {_some(map(_relative, outcome.spared))}"
+    if outcome.downloaded:
+        folder = os.path.commonpath([os.path.dirname(path) for path in outcome.downloaded])
+        yield "Downloaded", f"{_count(len(outcome.downloaded), 'file')}, kept in {folder}"
+    if outcome.started:
+        yield "Started", _some(outcome.started)
 
 
 def _relative(path: str) -> str:

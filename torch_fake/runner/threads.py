@@ -13,9 +13,9 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from torch_fake.runner.files.redirection import redirects
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.steps import StepsDone
+from torch_fake.sandbox.membership import guards
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
@@ -33,7 +33,7 @@ def _inside(session: Session, function: Callable[..., Any]) -> Callable[..., Non
     return run
 
 
-@redirects(threading.Thread, "start")
+@guards(threading.Thread, "start")
 def _start_thread(original: Any, thread: threading.Thread) -> None:
     if (session := this_run.session) is not None and thread.ident is None:
         run = _inside(session, thread.run)
@@ -47,13 +47,13 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
     original(thread)
 
 
-@redirects(_thread, "start_new_thread")
+@guards(_thread, "start_new_thread")
 def _start_bare_thread(original: Any, function: Any, *arguments: Any) -> int:
     session = this_run.session
     return original(function if session is None else _inside(session, function), *arguments)
 
 
-@redirects(atexit, "register")
+@guards(atexit, "register")
 def _register_exit(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (session := this_run.session) is None:
         return original(function, *args, **kwargs)
@@ -61,7 +61,7 @@ def _register_exit(original: Any, function: Any, /, *args: Any, **kwargs: Any) -
     return function
 
 
-@redirects(atexit, "unregister")
+@guards(atexit, "unregister")
 def _unregister_exit(original: Any, function: Any) -> None:
     if (session := this_run.session) is not None:
         session.exit_functions[:] = [each for each in session.exit_functions if each.func != function]

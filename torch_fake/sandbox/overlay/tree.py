@@ -10,14 +10,11 @@ import os
 import shutil
 import stat
 import threading
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from torch_fake.runner.files.moves import Moves
+from torch_fake.sandbox.overlay.moves import Moves
+from torch_fake.sandbox.policy import SHARED_MEMORY, Sandbox, is_within
 
 _SYSTEM = ("/dev", "/proc", "/sys")
-_SHARED_MEMORY = "/dev/shm"  # holds ordinary files, unlike the rest of /dev
 _MAX_LINKS = 40
 _MAX_REMEMBERED = 1 << 16
 
@@ -26,50 +23,22 @@ def failure(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
-class Allowed(NamedTuple):
-    """What the user lets the script do for real."""
-
-    folders: Sequence[str] = ()
-    programs: Sequence[str] = ()
-    uploads: bool = False
-
-
-NOTHING_ALLOWED = Allowed()
-
-
 class Overlay:
     """Methods other than `resolve` take resolved paths. All must run with redirection off, holding `lock`."""
 
-    def __init__(self, scratch: str, allowed: Allowed = NOTHING_ALLOWED) -> None:
-        self.scratch = os.path.realpath(scratch)
-        self.top, self.temporary = os.path.join(self.scratch, "files"), os.path.join(self.scratch, "tmp")
-        self.allowed = allowed
-        self.writable = (*map(os.path.realpath, allowed.folders), self.temporary)  # changed for real
-        self.is_guarded = False  # the kernel refuses other writes
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.top, self.writable = sandbox.top, sandbox.writable
         self.lock = threading.RLock()
         self.is_untouched = True  # and not shared with another process
-        self.spared: set[str] = set()  # real paths that a real run would have changed or deleted
-        self.commands: Counter[str] = Counter()  # programs that were started for real
-        self.refused: Counter[str] = Counter()  # and those that were not
+        self.removed: set[str] = set()  # real paths that the run has renamed or deleted
         self.open_folders: dict[tuple[int, int], str] = {}  # by device and inode, for calls that take a descriptor
-        self._moves = Moves(os.path.join(self.scratch, "moves"))
+        self._moves = Moves(os.path.join(sandbox.scratch, "moves"))
         self._resolved_folders: dict[str, str] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.is_untouched = False
-        return {**vars(self), "lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
 
     def catch_up(self) -> None:
         """Take in the renames and deletions of the run's processes."""
         if not self.is_untouched and (reals := self._moves.catch_up()):
-            self.spared.update(filter(None, reals))
+            self.removed.update(filter(None, reals))
             self._resolved_folders.clear()
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
@@ -151,7 +120,7 @@ class Overlay:
         return self.for_writing(path, keep=False)
 
     def for_writing(self, path: str, *, keep: bool) -> str:
-        """Where to change it, or make it. `keep` brings the real contents along."""
+        """Where to change it, or make it. `keep` copies the real contents up."""
         if self.is_direct(path):
             return path
         upper, lower = self.upper(path), self.lower(path)
@@ -163,10 +132,8 @@ class Overlay:
         self._make_room(path)
         if lower and kind == stat.S_IFDIR:
             os.mkdir(upper)
-        elif lower:
-            self.spared.add(lower)
-            if keep:
-                shutil.copy2(lower, upper, follow_symlinks=False)
+        elif lower and keep:
+            shutil.copy2(lower, upper, follow_symlinks=False)
         return upper
 
     def _make_room(self, path: str) -> None:
@@ -224,19 +191,15 @@ class Overlay:
         if not self.is_direct(source):
             self._move(source, None)
 
-    def written(self) -> list[str]:
-        """The virtual path of every file that the script has left."""
-        return sorted(self.virtual(os.path.join(at, name)) for at, _, names in os.walk(self.top) for name in names)
-
 
 def _is_system(path: str) -> bool:
     return (
-        path.startswith(_SYSTEM) and any(is_within(path, at) for at in _SYSTEM) and not is_within(path, _SHARED_MEMORY)
+        path.startswith(_SYSTEM) and any(is_within(path, at) for at in _SYSTEM) and not is_within(path, SHARED_MEMORY)
     )
 
 
 def _replace(source: str, target: str) -> None:
-    """The scratch folder may be on another disk, and Landlock's first version moves nothing between folders."""
+    """The scratch folder may be on another disk."""
     try:
         os.replace(source, target)
     except OSError as error:

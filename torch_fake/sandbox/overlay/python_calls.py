@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 import errno
+import fcntl
 import io
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from types import BuiltinFunctionType, ModuleType
@@ -15,8 +17,9 @@ from typing import Any
 
 from torch_fake.engine import patches
 from torch_fake.engine.imports import when_imported
-from torch_fake.runner.files.overlay import Overlay, failure
-from torch_fake.runner.files.redirection import Translating, current, folder_of, is_path, redirects, resolve
+from torch_fake.sandbox.membership import current, redirects
+from torch_fake.sandbox.overlay.redirection import Translating, folder_of, is_path, resolve
+from torch_fake.sandbox.overlay.tree import Overlay, failure
 
 _CHANGES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _TMPFILE = getattr(os, "O_TMPFILE", 0)
@@ -94,12 +97,27 @@ def _typed_like(path: Any, text: str) -> Any:
 
 @redirects(os, "chmod", "lchmod", "chown", "lchown", "chflags", "utime", "truncate", "setxattr", "removexattr")
 def _alter(original: Any, path: Any, *args: Any, **options: Any) -> Any:
-    if not is_path(path):
-        return original(path, *args, **options)
     with Translating(path) as overlay:
-        virtual = resolve(overlay, path, options.pop("dir_fd", None), follow=_follows(original, options))
+        if is_path(path):
+            virtual = resolve(overlay, path, options.pop("dir_fd", None), follow=_follows(original, options))
+        elif (virtual := _real_file_behind(overlay, path)) is None:
+            return original(path, *args, **options)
         os.lstat(overlay.locate(virtual))
         return original(overlay.for_writing(virtual, keep=True), *args, **options)
+
+
+@redirects(os, "fchmod", "fchown")
+def _alter_open_file(original: Any, fd: int, *args: Any, **options: Any) -> None:
+    getattr(os, original.__name__.removeprefix("f"))(fd, *args, **options)
+
+
+def _real_file_behind(overlay: Overlay, descriptor: int) -> str | None:
+    """A file that is open only for reading has not been copied up, and can still be altered through its descriptor."""
+    if sys.platform == "darwin":
+        path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    else:
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+    return path if os.path.lexists(path) and not overlay.is_direct(path) else None
 
 
 @redirects(os, "mkdir", "mkfifo", "mknod")

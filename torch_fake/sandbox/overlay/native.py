@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-import torch_fake.integrations  # noqa: F401  (its adapters go first, so that these wrap them)
 from torch_fake.engine.imports import when_imported
-from torch_fake.runner.files.redirection import Translating, is_path, redirects, resolve, to_read, to_write
+from torch_fake.sandbox.membership import redirects
+from torch_fake.sandbox.overlay.redirection import Translating, is_path, resolve, to_read, to_write
 
 # Takes the path, and the call's other arguments.
 Translation = Callable[[Any, tuple[Any, ...], dict[str, Any]], str]
@@ -116,7 +116,6 @@ _USES = {
         _Use("read_file", 0, "path", _reads),
     ],
 }
-LISTED = {name.partition(".")[0] for name in _USES}
 
 
 def _call(use: _Use, original: Any, *args: Any, **kwargs: Any) -> Any:

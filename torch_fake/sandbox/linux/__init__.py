@@ -1,0 +1,1 @@
+"""The guards of Linux: overlayfs in a user namespace, and a seccomp supervisor."""

@@ -1,0 +1,65 @@
+"""What a run has done to its sandbox, for the summary."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch_fake.sandbox import kept, launch
+from torch_fake.sandbox.membership import overlay_of, using
+from torch_fake.sandbox.policy import Sandbox, is_bytecode
+
+_LISTED = 3
+
+
+class Outcome(NamedTuple):
+    written: list[str]  # the script's own paths
+    spared: list[str]  # real paths that a real run would have changed or deleted
+    downloaded: list[str]
+    started: list[str]  # programs
+    has_temporary_files: bool
+
+
+def outcome_of(sandbox: Sandbox) -> Outcome:
+    with using(None):
+        downloaded = kept.downloads(sandbox)
+        changed = {path for path in kept.written(sandbox) if not is_bytecode(path)} - set(downloaded)
+        spared = set(filter(_is_real, changed))
+        if (overlay := overlay_of(sandbox)) is not None:
+            overlay.catch_up()
+            spared |= overlay.removed
+        return Outcome(
+            sorted(path for path in changed if launch.is_scripts_own(sandbox, path)),
+            sorted(spared),
+            [path for path in downloaded if not os.path.islink(sandbox.top + path)],
+            list(dict.fromkeys(name for kind, name, _ in sandbox.recorded("events") if kind == "started")),
+            any(names for _, _, names in os.walk(sandbox.temporary)),
+        )
+
+
+def _is_real(path: str) -> bool:
+    if launch.real_root is None:
+        return os.path.lexists(path)
+    return os.access(path.lstrip(os.sep), os.F_OK, dir_fd=launch.real_root)
+
+
+def notes_on(sandbox: Sandbox) -> Iterator[str]:
+    """What was refused to native code and other programs, which raise no error of ours, and what was not guarded."""
+    refused: dict[tuple[str, str], list[str]] = {}
+    for kind, name, subject in sandbox.recorded("events"):
+        refused.setdefault((kind, name), []).append(subject)
+    for (kind, name), subjects in refused.items():
+        who, what = name or "native code", ", ".join(subjects[:_LISTED]) + " and more" * (len(subjects) > _LISTED)
+        flag = f"--allow-program {name}" if name else "--allow-uploads"
+        if kind == "network":
+            yield f"Refused: {who} could not connect to {what}. {flag} lets it."
+        elif kind == "write":
+            yield f"Refused: {who} could not change {what}. --allow-writes DIR lets it."
+        elif kind == "signal":
+            yield f"Refused: {name or 'the script'} could not signal {what}, which is not a part of the run."
+    if not sandbox.has_overlayfs and (outcome := outcome_of(sandbox)).started and (outcome.written or outcome.spared):
+        yield f"{', '.join(outcome.started)} saw the real files, and not the script's changes to them."
+    if not sandbox.has_supervisor:
+        unseen = "connections" if sandbox.has_overlayfs or sandbox.has_seatbelt else "writes and connections"
+        yield f"The {unseen} of native code were not checked, since this run had no seccomp supervisor."
