@@ -79,7 +79,7 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
         _add_other_processes(report, session)
         if (session.status or session.out_of_memory) and report.fits:
             report.cut_short()
-        status = deliver(report, str(session.program), args, console, drafts)
+        status = deliver(report, str(session.program), args, console, drafts=drafts)
         return FINE if status == FAILED and session.status else status  # the script's own status is passed on
 
     return finish

@@ -34,7 +34,7 @@ def overlay_of(sandbox: Sandbox) -> Overlay | None:
 
 
 def enter_for_good(sandbox: Sandbox | None) -> None:
-    current.sandbox, current.overlay = sandbox, sandbox and overlay_of(sandbox)
+    current.sandbox, current.overlay = sandbox, None if sandbox is None else overlay_of(sandbox)
 
 
 @contextmanager

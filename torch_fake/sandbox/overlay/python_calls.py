@@ -100,7 +100,7 @@ def _alter(original: Any, path: Any, *args: Any, **options: Any) -> Any:
     with Translating(path) as overlay:
         if is_path(path):
             virtual = resolve(overlay, path, options.pop("dir_fd", None), follow=_follows(original, options))
-        elif (virtual := _real_file_behind(overlay, path)) is None:
+        elif not (virtual := _real_file_behind(overlay, path)):
             return original(path, *args, **options)
         os.lstat(overlay.locate(virtual))
         return original(overlay.for_writing(virtual, keep=True), *args, **options)
@@ -111,13 +111,13 @@ def _alter_open_file(original: Any, fd: int, *args: Any, **options: Any) -> None
     getattr(os, original.__name__.removeprefix("f"))(fd, *args, **options)
 
 
-def _real_file_behind(overlay: Overlay, descriptor: int) -> str | None:
+def _real_file_behind(overlay: Overlay, descriptor: int) -> str:
     """A file that is open only for reading has not been copied up, and can still be altered through its descriptor."""
     if sys.platform == "darwin":
         path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     else:
         path = os.readlink(f"/proc/self/fd/{descriptor}")
-    return path if os.path.lexists(path) and not overlay.is_direct(path) else None
+    return path if os.path.lexists(path) and not overlay.is_direct(path) else ""
 
 
 @redirects(os, "mkdir", "mkfifo", "mknod")
