@@ -6,6 +6,7 @@ import argparse
 import math
 import sys
 import traceback
+from typing import Any
 
 from torch_fake.cli.exit_codes import BAD_USAGE, FAILED
 from torch_fake.cli.options import MOST_RANKS, add_assume_option, add_gpu_option, positive
@@ -95,7 +96,7 @@ def execute(args: argparse.Namespace) -> int:
         console.width = _WIDTH_IN_FILES
     console.print(layer_table(trial.report.modules, args.depth, trial.passes))
     print_rows(trial.settings.items(), console)
-    found = {} if most is None else {"max_batch": most}
+    found: dict[str, Any] = {} if most is None else {"max_batch": most}
     status = deliver(trial.report, args.model, args, console, settings=trial.settings, **found)
     if most is not None:
         limits = {0: "No batch fits.", LARGEST_BATCH: f"A batch of {most} fits, and the search goes no higher."}

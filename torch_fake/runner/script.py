@@ -18,7 +18,7 @@ from torch_fake.runner.loading import UserLoader
 from torch_fake.runner.rewriting import rewritten
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_FRAMES = (os.path.dirname(__file__) + os.sep, "<frozen runpy>", runpy.__file__)
+_OWN_FRAMES = (f"{_PACKAGE}runner{os.sep}", f"{_PACKAGE}sandbox{os.sep}", "<frozen runpy>", runpy.__file__)
 
 
 class ProgramNotFound(Exception):
