@@ -317,7 +317,7 @@ ENDINGS = {
     ),
     "exec": ("hold(1); os.execvp('true', ['true'])", 0, True),
     "exec of Python": (
-        "hold(10); os.execv(sys.executable, ['python', '-c', 'import torch; torch.empty(10 << 28, device=0)'])",
+        "hold(10); os.execv(sys.executable, [sys.executable, '-c', 'import torch; torch.empty(10 << 28, device=0)'])",
         0,
         True,
     ),

@@ -106,6 +106,9 @@ def _file_rows(sandbox: Sandbox) -> Iterator[Row]:
         yield "Downloaded", f"{_count(len(outcome.downloaded), 'file')}, kept in {folder}"
     if outcome.started:
         yield "Started", _some(outcome.started)
+    if not sandbox.has_supervisor:
+        unseen = "connections" if sandbox.has_overlayfs or sandbox.has_seatbelt else "writes and connections"
+        yield "Guard", f"{sandbox.describe()}: the {unseen} of native code were not checked"
 
 
 def _relative(path: str) -> str:

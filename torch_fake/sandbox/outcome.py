@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch_fake.engine.notes import some
 from torch_fake.sandbox import kept, launch
 from torch_fake.sandbox.membership import overlay_of, using
 from torch_fake.sandbox.policy import Sandbox, is_bytecode
-
-_LISTED = 3
 
 
 class Outcome(NamedTuple):
@@ -45,12 +44,12 @@ def _is_real(path: str) -> bool:
 
 
 def notes_on(sandbox: Sandbox) -> Iterator[str]:
-    """What was refused to native code and other programs, which raise no error of ours, and what was not guarded."""
-    refused: dict[tuple[str, str], list[str]] = {}
+    """What was refused to native code and other programs, which raise no error of ours."""
+    events: dict[tuple[str, str], list[str]] = {}
     for kind, name, subject in sandbox.recorded("events"):
-        refused.setdefault((kind, name), []).append(subject)
-    for (kind, name), subjects in refused.items():
-        who, what = name or "native code", ", ".join(subjects[:_LISTED]) + " and more" * (len(subjects) > _LISTED)
+        events.setdefault((kind, name), []).append(subject)
+    for (kind, name), subjects in events.items():
+        who, what = name or "native code", some(subjects)
         flag = f"--allow-program {name}" if name else "--allow-uploads"
         if kind == "network":
             yield f"Refused: {who} could not connect to {what}. {flag} lets it."
@@ -58,8 +57,5 @@ def notes_on(sandbox: Sandbox) -> Iterator[str]:
             yield f"Refused: {who} could not change {what}. --allow-writes DIR lets it."
         elif kind == "signal":
             yield f"Refused: {name or 'the script'} could not signal {what}, which is not a part of the run."
-    if not sandbox.has_overlayfs and (outcome := outcome_of(sandbox)).started and (outcome.written or outcome.spared):
-        yield f"{', '.join(outcome.started)} saw the real files, and not the script's changes to them."
-    if not sandbox.has_supervisor:
-        unseen = "connections" if sandbox.has_overlayfs or sandbox.has_seatbelt else "writes and connections"
-        yield f"The {unseen} of native code were not checked, since this run had no seccomp supervisor."
+    if stale := [name for (kind, name), subjects in events.items() if kind == "started" and "stale" in subjects]:
+        yield f"{some(stale)} saw the real files, and not the script's changes to them."

@@ -50,6 +50,11 @@ class Sandbox:
         return os.path.join(self.scratch, "files")
 
     @property
+    def moves(self) -> str:
+        """The Python overlay's journal of renames and whiteouts."""
+        return os.path.join(self.scratch, "moves")
+
+    @property
     def temporary(self) -> str:
         return os.path.join(self.scratch, "tmp")
 
@@ -69,6 +74,11 @@ class Sandbox:
         """One appended line, which is how the run's processes tell each other things."""
         with open(os.path.join(self.scratch, f"{journal}.jsonl"), "ab", buffering=0) as file:
             file.write(json.dumps(entry).encode() + b"\n")
+
+    def record_start(self, program: str) -> None:
+        """A program does not see through the Python overlay, which matters once that holds a change."""
+        has_changes = any(os.path.exists(path) for path in (self.top, self.moves))
+        self.record("events", "started", program, "stale" if has_changes and not self.has_overlayfs else "")
 
     def recorded(self, journal: str) -> list[list[Any]]:
         try:

@@ -51,7 +51,7 @@ def admit(sandbox: Sandbox, words: list[str], folder: str, environment: Mapping[
         return
     is_systems = found is not None and found.startswith(_SYSTEM_FOLDERS)
     if name in sandbox.allowed.programs or (is_systems and (name in _CHANGES_NOTHING or _ONLY_ASKS.match(command))):
-        return sandbox.record("events", "started", name, "")
+        return sandbox.record_start(name)
     if not (is_systems and name in ("sh", "bash") and words[1:2] == ["-c"] and len(words) == 3):
         raise _refuse(command, name)
     for each in _commands_in(words[2], name):

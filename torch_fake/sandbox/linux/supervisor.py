@@ -83,7 +83,7 @@ class Supervisor:
             if (name := os.path.basename(path)) in self.sandbox.allowed.programs:
                 self._allowed.add(pid)
             if not name.startswith("python"):  # which joins the run
-                self._record("started", name, "")
+                self.sandbox.record_start(name)
 
     def _kill(self, call: Call) -> int | None:
         pid, signal = call.integer(0), call.integer(1)

@@ -32,7 +32,7 @@ class Overlay:
         self.is_untouched = True  # and not shared with another process
         self.removed: set[str] = set()  # real paths that the run has renamed or deleted
         self.open_folders: dict[tuple[int, int], str] = {}  # by device and inode, for calls that take a descriptor
-        self._moves = Moves(os.path.join(sandbox.scratch, "moves"))
+        self._moves = Moves(sandbox.moves)
         self._resolved_folders: dict[str, str] = {}
 
     def catch_up(self) -> None:
