@@ -26,8 +26,8 @@ from recorded_ops import h100_traces, rerun
 
 from torch_fake.analysis.timing import KernelTime, MeasuredError, OpCall
 from torch_fake.analysis.timing.calibration import FORMAT_VERSION, PARAMETERS_PATH
-from torch_fake.analysis.timing.kernels import time_on
-from torch_fake.analysis.timing.machine import Card, Costs, Machine
+from torch_fake.costs.pricing import time_on
+from torch_fake.costs.speeds import Card, Constants, Speeds
 from torch_fake.cuda.presets import PRESETS
 
 MEDIAN_TARGET, TOTAL_TARGET = 0.15, 0.20
@@ -41,9 +41,9 @@ Parameters = dict[str, Any]  # "costs", and "cards" by preset
 
 
 def predict(parameters: Parameters, rows: Iterable[Row]) -> list[KernelTime]:
-    costs = Costs(**parameters["costs"])
+    costs = Constants(**parameters["costs"])
     cards = {key: Card(**card) for key, card in parameters["cards"].items()}
-    return [time_on(Machine(row.preset, cards[row.preset.key], costs), row.call) for row in rows]
+    return [time_on(Speeds(row.preset, cards[row.preset.key], costs), row.call) for row in rows]
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, list[Row]]:
@@ -63,7 +63,7 @@ def fitting_rows(rows: list[Row]) -> list[Row]:
 
 def fit(rows: list[Row]) -> Parameters:
     """Robust Gauss-Newton on log times over log parameters, each of which is drawn weakly to its default."""
-    parameters = {"costs": asdict(Costs()), "cards": {key: asdict(Card()) for key in grouped(rows, _card)}}
+    parameters = {"costs": asdict(Constants()), "cards": {key: asdict(Card()) for key in grouped(rows, _card)}}
     slots = [(table, name) for table in (parameters["costs"], *parameters["cards"].values()) for name in table]
     start = np.log([table[name] for table, name in slots])
     owners = {id(card): key for key, card in parameters["cards"].items()}

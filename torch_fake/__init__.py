@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch_fake.compiler.compiling import compile as compile
     from torch_fake.compiler.propagation import propagate as propagate
     from torch_fake.compiler.tracing import trace as trace
+    from torch_fake.costs.registration import register_cost as register_cost
     from torch_fake.crossref import CrossRefFakeMode as CrossRefFakeMode
     from torch_fake.engine.activation import unset_fake_temporarily as unset_fake_temporarily
     from torch_fake.engine.copying import FakeCopyMode as FakeCopyMode
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from torch_fake.engine.queries import maybe_get_fake_mode as maybe_get_fake_mode
     from torch_fake.engine.tensor import FakeTensor as FakeTensor
     from torch_fake.integrations.distributed.launch import as_rank as as_rank
+    from torch_fake.routes import route_of as route_of
     from torch_fake.rules.custom_ops import register_rule as register_rule
-    from torch_fake.rules.routes import route_of as route_of
     from torch_fake.shapes import eval_shape as eval_shape
     from torch_fake.symbolic.specs import Spec as Spec
     from torch_fake.traces import Violation as Violation
@@ -44,6 +45,7 @@ _HOMES: dict[str, str] = {
     "compile": "compiler.compiling",
     "propagate": "compiler.propagation",
     "trace": "compiler.tracing",
+    "register_cost": "costs.registration",
     "CrossRefFakeMode": "crossref",
     "unset_fake_temporarily": "engine.activation",
     "FakeCopyMode": "engine.copying",
@@ -58,7 +60,7 @@ _HOMES: dict[str, str] = {
     "FakeTensor": "engine.tensor",
     "as_rank": "integrations.distributed.launch",
     "register_rule": "rules.custom_ops",
-    "route_of": "rules.routes",
+    "route_of": "routes",
     "sanitizer": "sanitizer",
     "eval_shape": "shapes",
     "Spec": "symbolic.specs",

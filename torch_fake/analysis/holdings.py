@@ -19,8 +19,8 @@ from torch_fake.analysis import ledger as categories
 from torch_fake.analysis.ledger import Entry, Ledger
 from torch_fake.analysis.quantities import formula_of
 from torch_fake.analysis.sites import BACKWARD, FORWARD, OPTIMIZER, Layer, Site, Sites, script_line
+from torch_fake.costs.sizes import UnboundedSize, concrete, new_storages
 from torch_fake.cuda.allocator import Block, CachingAllocator
-from torch_fake.cuda.memory.sizes import UnboundedSize, concrete, new_storages
 from torch_fake.cuda.memory.workspaces import Workspace
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents

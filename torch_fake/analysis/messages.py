@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fake._torch.distributed import Exchange
-from torch_fake.cuda.memory.sizes import concrete
+from torch_fake.costs.sizes import concrete
 
 _USUAL_GPUS_PER_NODE = 8
 

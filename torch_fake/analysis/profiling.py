@@ -137,6 +137,11 @@ class Profile:
             yield f"The peak leaves out {unsized:,} tensors whose sizes depend on data and have no limit."
         if self._work.uncounted:
             yield f"FLOPs or time are missing for calls of {', '.join(sorted(self._work.uncounted))}."
+        if self._work.unpriced:
+            yield (
+                f"No cost is known for {', '.join(sorted(self._work.unpriced))}. Each call counts as 0 FLOPs and one "
+                "pass over its tensors, and may need more time and memory. Give its cost with torch_fake.register_cost."
+            )
         if self._work.count == 1:
             yield "Only one step ran. Later ones also hold the optimizer's state during forward, and may peak higher."
 

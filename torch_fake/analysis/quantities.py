@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from torch_fake.cuda.memory.sizes import concrete
+from torch_fake.costs.sizes import concrete
 from torch_fake.engine.metadata import Size
 
 Formula = Any  # a sympy expression, or None for a plain number

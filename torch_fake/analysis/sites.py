@@ -16,7 +16,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from torch_fake._torch.cuda import next_node_number, node_number, running_node
 from torch_fake.analysis.quantities import Tally
-from torch_fake.cuda.memory.sizes import concrete
+from torch_fake.costs.sizes import concrete
 from torch_fake.engine.errors import describe_type
 from torch_fake.engine.frames import Line, is_user_file
 

@@ -11,16 +11,18 @@ from torch.optim import Optimizer
 
 from torch_fake._torch.distributed import collective_of, exchange_of
 from torch_fake._torch.memory import tf32_allowed
-from torch_fake.analysis.flops import count_flops
 from torch_fake.analysis.messages import Message
 from torch_fake.analysis.quantities import Quantity, Tally
 from torch_fake.analysis.schedule import Schedule
 from torch_fake.analysis.sites import Sites
 from torch_fake.analysis.steps import Steps
 from torch_fake.analysis.timing import OpCall, collective_seconds, kernel_time
+from torch_fake.costs.pricing import flops_of
+from torch_fake.costs.records import cost_of
+from torch_fake.costs.sizes import UnboundedSize
 from torch_fake.cuda.listeners import Event, Listener, Stream
-from torch_fake.cuda.memory.sizes import UnboundedSize
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
+from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.frames import Line, user_line
 from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator
@@ -59,6 +61,7 @@ class Work(Listener, Steps):
         Steps.__init__(self)
         self.last_step: Totals | None = None
         self.uncounted: set[str] = set()  # ops whose sizes have no limit, or whose formula refused them
+        self.unpriced: set[str] = set()
         self._totals = Totals()
         self._at_forward: Totals | None = None
         self._at_step = self._at_update = Totals()
@@ -94,11 +97,16 @@ class Work(Listener, Steps):
         except UnboundedSize:
             self.uncounted.add(str(op.func.overloadpacket))
             return None
+        if flops is None and not cost_of(op).is_timed and (launch or (not op.is_aten and tensors_in(args, kwargs))):
+            self.unpriced.add(str(op.func.overloadpacket))
         return launch if flops is None else self._counting(flops, launch)
 
     def _flops(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Quantity | None:
         try:
-            return count_flops(op, args, kwargs, result, self.mode.shape_env)
+            flops = flops_of(op, args, kwargs, result, self.mode.shape_env)
+            return None if flops is None else Quantity.of(flops)
+        except FakeTensorError:
+            raise
         except (AssertionError, ValueError, TypeError, RuntimeError):  # a profile must not stop the program
             self.uncounted.add(str(op.func.overloadpacket))
             return None

@@ -51,9 +51,7 @@ _SYMBOL_CODE = {
 _FUNCTION_FILE = inspect.getfile(torch.autograd.Function)
 # Our own code that a program may enter. The rest answers for the virtual machine, and would swallow a real effect.
 _WATCHED = _OURS + os.path.join("compiler", "wrappers.py")
-_ENTERED_BY_TORCH = _paths(
-    _OURS, "compiler/ cuda/stand_ins.py cuda/routing.py cuda/routes/ cuda/autocast.py symbolic/ _torch/"
-)
+_ENTERED_BY_TORCH = _paths(_OURS, "compiler/ cuda/stand_ins.py cuda/overrides/ cuda/autocast.py symbolic/ _torch/")
 _REFUSED = {
     "reads a tensor's data or memory": (
         "tolist numpy data_ptr const_data_ptr untyped_storage storage _typed_storage __array__ __dlpack__ __repr__ "

@@ -4,7 +4,7 @@ import importlib
 
 _MODULES = (
     "autocast", "backward", "carrier", "constructors", "data_parallel", "generators", "graphs", "indexing",
-    "legacy_types", "libraries", "routing", "runtime", "streams",
+    "legacy_types", "libraries", "overrides.registry", "runtime", "streams",
 )  # fmt: skip
 
 for _name in _MODULES:

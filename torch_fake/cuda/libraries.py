@@ -15,14 +15,16 @@ from torch_fake._torch.cuda import BUILT_FOR_CUDA
 from torch_fake.cuda import attributes
 from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.machine import current_machine
+from torch_fake.cuda.presets import GENERATIONS
 from torch_fake.engine import patches
 from torch_fake.rules.common.toolkit import is_empty
 
 _C: Any = torch._C
 Original = Callable[..., Any]
 
-# A CPU build poses as a CUDA 13 build. Any cuDNN from 9.15.1 on gives the routes that are followed here.
+# A CPU build poses as a CUDA 13 build. Any cuDNN from 9.15.1 on chooses the kernels that are followed here.
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 92000, 2 << 32 | 28 << 16
+_ARCHITECTURES = " ".join("sm_{}{}".format(*each.capability) for each in GENERATIONS if each.has_own_binaries)
 MATH, FLASH, EFFICIENT, CUDNN, _OVERRIDEABLE = range(5)
 _USUAL_ORDER = [FLASH, EFFICIENT, MATH, CUDNN, _OVERRIDEABLE]
 _CUDNN_FIRST = [CUDNN, FLASH, EFFICIENT, MATH, _OVERRIDEABLE]
@@ -41,7 +43,7 @@ if not BUILT_FOR_CUDA:
     answers(_C, "_cuda_set_cudnn_benchmark_limit")(lambda limit: None)  # no algorithm is ever tried
     answers(_C, "_is_flash_attention_available")(lambda: True)
     answers(_C, "_cuda_getCompiledVersion")(lambda: 13000)
-    answers(_C, "_cuda_getArchFlags")(lambda: "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")
+    answers(_C, "_cuda_getArchFlags")(lambda: _ARCHITECTURES)
     patches.replaces(_cudnn_rnn, "get_cudnn_mode")(lambda original, mode: RNN_MODES[mode])
 
 if not hasattr(_C, "_nccl_version"):
@@ -73,7 +75,8 @@ def attention_order() -> list[int]:
     if machine.attention_order is not None:
         return list(machine.attention_order)
     order = _real_attention_order()
-    prefers_cudnn = machine.preset.major in (9, 10) and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+    is_deprioritized = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    prefers_cudnn = machine.preset.generation.prefers_cudnn_attention and not is_deprioritized
     return list(_CUDNN_FIRST) if prefers_cudnn and order == _USUAL_ORDER else order
 
 

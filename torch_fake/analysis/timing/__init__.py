@@ -4,10 +4,11 @@
 `accuracy(preset)` gives the measured error that a report should show beside them.
 """
 
+from torch_fake.costs.calls import OpCall, TensorSpec
+from torch_fake.costs.pricing import KernelTime
+
 from .calibration import Accuracy, MeasuredError, accuracy, kernel_time
-from .calls import OpCall, TensorSpec
-from .kernels import KernelTime
-from .transfers import COLLECTIVES, collective_seconds
+from .collectives import COLLECTIVES, collective_seconds
 
 __all__ = [
     "COLLECTIVES",

@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch_fake.costs.calls import OpCall
+from torch_fake.costs.pricing import KernelTime, time_on
+from torch_fake.costs.speeds import Card, Constants, Speeds
 from torch_fake.cuda.presets import GpuPreset
-
-from .calls import OpCall
-from .kernels import KernelTime, time_on
-from .machine import Card, Costs, Machine
 
 PARAMETERS_PATH = Path(__file__).with_name("parameters.json")
 FORMAT_VERSION = 1
-_SAME_CHIP = {"h200": "h100"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class Accuracy:
 
     preset: str
     measured: tuple[MeasuredError, ...]
+    same_chip_as: str | None = None
 
     @property
     def calibrated(self) -> bool:
@@ -50,7 +49,7 @@ class Accuracy:
 
     def __str__(self) -> str:
         if not self.calibrated:
-            origin = f"the {_SAME_CHIP[self.preset]}" if self.preset in _SAME_CHIP else "other cards"
+            origin = f"the {self.same_chip_as}" if self.same_chip_as else "other cards"
             return f"not calibrated for {self.preset}: efficiencies come from {origin}, and the error is unknown"
         parts = (
             f"{error.median:.0%} on {error.rows} held-out {'/'.join(error.dtypes)} kernels from {error.source}"
@@ -59,10 +58,9 @@ class Accuracy:
         return f"median error per kernel: {', '.join(parts)}"
 
 
-@functools.lru_cache(maxsize=16384)
 def kernel_time(preset: GpuPreset, call: OpCall) -> KernelTime:
     """How long the GPU is busy with `call`. This leaves out the host's time. Collectives have their own function."""
-    return time_on(_machine(preset), call)
+    return time_on(_speeds(preset), call)
 
 
 def accuracy(preset: GpuPreset) -> Accuracy:
@@ -70,7 +68,7 @@ def accuracy(preset: GpuPreset) -> Accuracy:
         MeasuredError(**{**entry, "families": tuple(entry["families"]), "dtypes": tuple(entry["dtypes"])})
         for entry in _parameters()["errors"].get(preset.key, ())
     )
-    return Accuracy(preset.key, tuple(measured))
+    return Accuracy(preset.key, tuple(measured), preset.same_chip_as)
 
 
 @functools.cache
@@ -82,8 +80,8 @@ def _parameters() -> dict[str, Any]:
 
 
 @functools.cache
-def _machine(preset: GpuPreset) -> Machine:
+def _speeds(preset: GpuPreset) -> Speeds:
     cards = _parameters()["cards"]
     typical = {name: statistics.median(card[name] for card in cards.values()) for name in vars(Card())}
-    card = cards.get(_SAME_CHIP.get(preset.key, preset.key), typical)
-    return Machine(preset, Card(**card), Costs(**_parameters()["costs"]))
+    card = cards.get(preset.same_chip_as or preset.key, typical)
+    return Speeds(preset, Card(**card), Constants(**_parameters()["costs"]))

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import OutOfMemoryError
 
+from torch_fake.costs.pricing import requests_of
+from torch_fake.costs.scratch import OUTPUTS, RELEASE, CublasWorkspace, IfItFits, Request
+from torch_fake.costs.sizes import UnboundedSize, concrete, new_storages
 from torch_fake.cuda.allocator import Block, CachingAllocator
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.machine import Machine
 from torch_fake.cuda.memory.pinned import PinnedMemory
 from torch_fake.cuda.memory.reuse import reuse_test
-from torch_fake.cuda.memory.sizes import UnboundedSize, concrete, new_storages
-from torch_fake.cuda.memory.temporaries import OUTPUTS, RELEASE, CublasWorkspace, IfItFits, Step, steps_of
 from torch_fake.cuda.memory.workspaces import Workspaces
 from torch_fake.cuda.presets import GpuPreset
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
@@ -109,15 +110,15 @@ class Memory(Listener):
             ]
         except UnboundedSize:
             return self._count_unsized
-        steps = steps_of(self.machine.preset, op, args, kwargs, result)
-        if steps == (OUTPUTS,) and not outputs:
+        requests = requests_of(self.machine.preset, op, args, kwargs, result)
+        if requests == (OUTPUTS,) and not outputs:
             return None
-        if steps == (OUTPUTS,) and isinstance(result, FakeTensor):
+        if requests == (OUTPUTS,) and isinstance(result, FakeTensor):
             hook = self._one_output(op, *outputs[0][1:])
         else:
-            hook = self._step_by_step(op, self.allocator(gpu.index), steps, outputs)
+            hook = self._in_order(op, self.allocator(gpu.index), requests, outputs)
         reuses = reuse_test(op, args, kwargs, result) if outputs else None
-        return hook if reuses is None else self._reusing(op, reuses, outputs[0], steps, hook)
+        return hook if reuses is None else self._reusing(op, reuses, outputs[0], requests, hook)
 
     def _pin(self, args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
         with contextlib.suppress(UnboundedSize):
@@ -140,8 +141,8 @@ class Memory(Listener):
 
         return allocate
 
-    def _step_by_step(
-        self, op: Operator, allocator: CachingAllocator, steps: tuple[Step, ...], outputs: list[Output]
+    def _in_order(
+        self, op: Operator, allocator: CachingAllocator, requests: tuple[Request, ...], outputs: list[Output]
     ) -> Hook:
         current_stream, use_workspace = self.machine.current_stream, self.workspaces.use
 
@@ -150,19 +151,19 @@ class Memory(Listener):
             tensors = (result,) if type(result) is FakeTensor else tensors_in((result,))
             held: list[Block] = []
             try:
-                for step in steps:
-                    if step is OUTPUTS:
+                for request in requests:
+                    if request is OUTPUTS:
                         for place, home, nbytes in outputs:
                             contents = tensors[place]._contents
                             contents.allocation = home.malloc(nbytes, current_stream(home.device).id, None, contents)
-                    elif type(step) is CublasWorkspace:
-                        use_workspace(allocator, stream, step.lt)
-                    elif type(step) is int:
-                        held.append(allocator.malloc(step, stream))
-                    elif step is RELEASE:
+                    elif type(request) is CublasWorkspace:
+                        use_workspace(allocator, stream, request.lt)
+                    elif type(request) is int:
+                        held.append(allocator.malloc(request, stream))
+                    elif request is RELEASE:
                         allocator.free(held.pop())
-                    elif type(step) is IfItFits and step.when():
-                        held += _if_it_fits(allocator, step.nbytes, stream)
+                    elif type(request) is IfItFits and request.when():
+                        held += _if_it_fits(allocator, request.nbytes, stream)
             except OutOfMemoryError as error:
                 _free_outputs(tensors, outputs)  # the traceback would keep them
                 add_context(error, op.func, args, kwargs)
@@ -174,10 +175,15 @@ class Memory(Listener):
         return allocate
 
     def _reusing(
-        self, op: Operator, reuses: Callable[[FakeTensor], bool], output: Output, steps: tuple[Step, ...], plain: Hook
+        self,
+        op: Operator,
+        reuses: Callable[[FakeTensor], bool],
+        output: Output,
+        requests: tuple[Request, ...],
+        plain: Hook,
     ) -> Hook:
         _, allocator, nbytes = output
-        temporaries = None if steps == (OUTPUTS,) else self._step_by_step(op, allocator, steps, [])
+        temporaries = None if requests == (OUTPUTS,) else self._in_order(op, allocator, requests, [])
 
         def allocate(args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
             block = args[0]._contents.allocation if reuses(args[0]) else None

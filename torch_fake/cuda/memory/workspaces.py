@@ -12,7 +12,6 @@ from torch_fake.cuda.presets import GpuPreset
 
 _KIB = 1024
 _BACKWARD_THREAD = 0
-_LARGE_WORKSPACE_GENERATIONS = (9, 10, 11, 12)
 
 
 class Workspace:
@@ -25,7 +24,7 @@ class Workspaces:
     """One for each thread, device and stream that has multiplied matrices."""
 
     def __init__(self, preset: GpuPreset) -> None:
-        self._default = 32 * 1024 * _KIB if preset.major in _LARGE_WORKSPACE_GENERATIONS else (2 * 4096 + 8 * 16) * _KIB
+        self._default = preset.generation.cublas_workspace_bytes
         self._chosen_size: int | None = None
         self._chosen_lt_size: int | None = None
         self._held: dict[tuple[int, int, int, bool], Workspace] = {}

@@ -1,0 +1,92 @@
+"""Every operator that a table names exists. A misspelt name would silently never apply."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+import torch_fake
+from torch_fake._torch import distributed
+from torch_fake.costs.records import COSTS, find_operator
+from torch_fake.cuda.overrides.registry import load_overrides
+from torch_fake.engine import operators
+
+NEWEST = (2, 16)
+# Operators of libraries that may be absent, and those that only some of the supported versions of torch have.
+OPTIONAL_NAMESPACES = {"torchvision"}
+NEWER_THAN_OLDEST = set()
+OLDER_THAN_NEWEST = set()
+
+
+@pytest.fixture(scope="module")
+def modules():
+    for name in (
+        "torch.nn.attention.flex_attention",
+        "torch.distributed._functional_collectives",
+        "torch.distributed.tensor",
+    ):
+        importlib.import_module(name)
+    with torch_fake.FakeTensorMode() as mode:
+        mode.symint("n", 2)
+    load_overrides()
+    packages = [
+        importlib.import_module(f"torch_fake.{name}")
+        for name in ("engine", "rules", "symbolic", "cuda", "costs", "analysis", "sanitizer")
+    ]
+    found = [
+        each.name for package in packages for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
+    return list(map(importlib.import_module, found))
+
+
+def exists(name):
+    name = name if "." in name else f"aten.{name}"
+    return find_operator(name) is not None or find_operator(name + "_") is not None
+
+
+def missing(names):
+    excused = OLDER_THAN_NEWEST | (set() if torch.__version__ >= NEWEST else NEWER_THAN_OLDEST)
+    return sorted(
+        {name for name in names if not exists(name) and name.split(".")[0] not in OPTIONAL_NAMESPACES} - excused
+    )
+
+
+def test_the_check_can_fail():
+    assert missing(["aten.mm", "aten.mm.out", "mm", "aten.mmm", "aten.mm.in", "nolib.mm"]) == [
+        "aten.mm.in",
+        "aten.mmm",
+        "nolib.mm",
+    ]
+
+
+def test_cost_records(modules):
+    assert len(COSTS) > 300 and missing(COSTS) == []
+
+
+def test_rules_checks_and_handlers(modules):
+    """Overrides are registered by the operator itself, so a wrong name fails when their files are imported."""
+    tables = [table for table in vars(operators).values() if isinstance(table, operators.Table)]
+    names = [name for table in tables for name in table._named]
+    assert len(names) > 300 and missing(names) == []
+
+
+def test_collectives(modules):
+    names = [f"c10d.{name}" for name in distributed.COLLECTIVES]
+    functional = [name for name in distributed._FUNCTIONAL if not exists(f"_dtensor.{name}")]
+    assert missing(names + [f"_c10d_functional.{name}" for name in functional]) == []
+
+
+def test_sets_of_names(modules):
+    """Any constant whose strings are mostly names of aten operators is taken for a list of them."""
+    wrong, lists = {}, 0
+    for module in modules:
+        for constant, value in vars(module).items():
+            if re.fullmatch("[A-Z_]+", constant) and isinstance(value, set | frozenset | dict | tuple | list):
+                names = [name for name in value if isinstance(name, str)]
+                if len(names) == len(value) >= 3 and sum(map(exists, names)) >= 0.7 * len(names):
+                    lists += 1
+                    if absent := missing(names):
+                        wrong[f"{module.__name__}.{constant}"] = absent
+    assert lists > 15 and wrong == {}

@@ -1,0 +1,68 @@
+"""Copies: within a GPU, in another order of elements, and to or from the host."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from torch_fake.costs.calls import OpCall, TensorSpec
+from torch_fake.costs.families.pointwise import POINTWISE, unvectorized_time
+from torch_fake.costs.records import Cost, aten, define
+from torch_fake.costs.scratch import Scratch
+from torch_fake.costs.speeds import LINK_EFFICIENCY, Speeds
+
+_PAGEABLE_BANDWIDTH = 11e9  # the driver's staging copy, as in profiler traces of A100 and H100 hosts
+
+
+def host_transfer_time(call: OpCall, gpu: Speeds) -> float:
+    tensors = (*call.inputs, *call.outputs)
+    bandwidth = gpu.preset.host_bandwidth * LINK_EFFICIENCY
+    if any(spec.place == "host" for spec in tensors):
+        bandwidth = min(bandwidth, _PAGEABLE_BANDWIDTH)
+    return gpu.launch + (call.bytes_written or call.bytes_read) / bandwidth
+
+
+def transfer_scratch(call: OpCall, memory: Scratch) -> None:
+    """Only packed bytes cross the bus. Types are converted on the host, unless the copy does not block."""
+    source, target = call["src"] or call["self"], call.outputs[0]
+    if not isinstance(source, TensorSpec) or source.is_on_gpu == target.is_on_gpu:
+        return
+    same_type = source.dtype is target.dtype
+    if same_type and source.steps == target.steps and source.is_dense:
+        return
+    on_gpu = target if target.is_on_gpu else source
+    bus_itemsize = target.itemsize if source.is_on_gpu == bool(call["non_blocking"]) else source.itemsize
+    converts_on_gpu = not same_type and call["non_blocking"]
+    if converts_on_gpu or not on_gpu.is_contiguous:
+        memory.take(target.numel * bus_itemsize)
+
+
+def transfer_waits(call: OpCall) -> bool:
+    """The driver finishes a copy into pageable memory before it returns, also one that is not to block."""
+    source, target = call["src"] or call["self"], call.outputs[0]
+    if not isinstance(source, TensorSpec) or source.is_on_gpu == target.is_on_gpu:
+        return False
+    is_empty = type(target.numel) is int and not target.numel
+    return not is_empty and (not call["non_blocking"] or target.place == "host")
+
+
+def cat_time(call: OpCall, gpu: Speeds) -> float:
+    return unvectorized_time(gpu, call.outputs[0].numel * gpu.constants.cat_cycles, 2 * call.bytes_written)
+
+
+_REARRANGING = """
+    flip roll rot90 repeat tril triu diag_embed block_diag pixel_shuffle pixel_unshuffle channel_shuffle
+    native_channel_shuffle select_backward slice_backward diagonal_backward unfold_backward select_scatter slice_scatter
+    diagonal_scatter as_strided_scatter narrow_copy lift_fresh_copy _reshape_copy _lazy_clone _stack _pin_memory
+    _pack_padded_sequence _nested_from_padded _nested_from_padded_and_nested_example _nested_tensor_from_mask
+    to_padded_tensor _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward
+"""
+
+define(aten("copy_ _to_copy"), replace(POINTWISE, is_copy=True, scratch=transfer_scratch, waits=transfer_waits))
+define(aten("copy"), replace(POINTWISE, scratch=transfer_scratch))
+define(aten("_copy_from"), replace(POINTWISE, is_copy=True))
+define(aten("_local_scalar_dense"), replace(POINTWISE, is_copy=True, waits=True))
+define(aten("cat stack _chunk_cat"), Cost("pointwise", seconds=cat_time))
+define(aten(_REARRANGING), POINTWISE)
+define(lambda op: op.is_aten and torch.Tag.view_copy in op.tags, POINTWISE)

@@ -1,0 +1,89 @@
+"""Decisions that C++ makes by device, made here instead, above autograd, on a dispatch key of our own.
+
+Only the few below are always there. This folder's other files are loaded with the first tensor on a GPU.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fake._torch.cuda import routing_again
+from torch_fake._torch.dispatcher import has_kernel, run_composite
+from torch_fake.cuda import overrides
+from torch_fake.cuda.carrier import carrier_for
+from torch_fake.engine import routing
+from torch_fake.engine.activation import this_thread
+from torch_fake.engine.arguments import tensors_in
+from torch_fake.engine.devices import before_first_gpu_tensor
+from torch_fake.engine.inference import Call
+from torch_fake.engine.operators import Function, Operator, handler
+
+aten = torch.ops.aten
+
+_OVERRIDES: dict[Any, Callable[..., Any]] = {}
+
+
+def override(*funcs: Any) -> Callable[[Function], Function]:
+    """`choose(func, *args, **kwargs)` takes calls whose first tensor is on a GPU. It may return NotImplemented."""
+
+    def register(choose: Function) -> Function:
+        @functools.wraps(choose)
+        def on_gpus(func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_cuda = (first[0] if type(first) is list else first).is_cuda
+            return choose(func, first, *args, **kwargs) if is_cuda else NotImplemented
+
+        for func in funcs:
+            _OVERRIDES[func] = on_gpus
+            routing.route(func)(on_gpus)
+        return choose
+
+    return register
+
+
+def _is_composite_on_gpus(op: Operator) -> bool:
+    return (
+        op.is_composite and op.name != "_fused_rms_norm" and not has_kernel(op.func, "CPU", "CompositeExplicitAutograd")
+    )
+
+
+def _any_on_gpu(*args: Any, **kwargs: Any) -> bool:
+    return any(tensor.is_cuda for tensor in tensors_in(args, kwargs))
+
+
+def _decompose(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """In inference mode composites arrive whole, and the ops inside them still need their overrides and autocast."""
+    engine = call.engine
+    with engine.intercepting() if this_thread.engine is engine else engine, routing_again():
+        choose = _OVERRIDES.get(call.func)
+        result = NotImplemented if choose is None else choose(call.func, *args, **kwargs)
+        return run_composite(call.func, *args, **kwargs) if result is NotImplemented else result
+
+
+@functools.cache
+def load_overrides() -> None:
+    for module in pkgutil.iter_modules(overrides.__path__):
+        importlib.import_module(f"{overrides.__name__}.{module.name}")
+    handler(_is_composite_on_gpus, when=_any_on_gpu, reason="composite", observed=False)(_decompose)
+
+
+def _to_layout(func: Any, tensor: Tensor, **options: Any) -> Any:
+    device = options.get("device")
+    if device is None or device.type != "cuda":
+        return NotImplemented
+    return run_composite(func, tensor, **{**options, "device": carrier_for(device)})
+
+
+def _to_device(func: Any, tensor: Tensor, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+    if device.type != "cuda":
+        return NotImplemented
+    return run_composite(func, tensor, carrier_for(device), *args, **kwargs)
+
+
+routing.route(aten.to.dtype_layout)(_to_layout)
+routing.route(aten.to.device)(_to_device)
+before_first_gpu_tensor(load_overrides)
