@@ -1,6 +1,7 @@
 """Every operator that a table names exists. A misspelt name would silently never apply."""
 
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -13,11 +14,14 @@ from torch_fake.costs.records import COSTS, find_operator
 from torch_fake.cuda.overrides.registry import load_overrides
 from torch_fake.engine import operators
 
-NEWEST = (2, 16)
+NEWEST = "2.16.0.dev0"
 # Operators of libraries that may be absent, and those that only some of the supported versions of torch have.
 OPTIONAL_NAMESPACES = {"torchvision"}
-NEWER_THAN_OLDEST = set()
-OLDER_THAN_NEWEST = set()
+NEWER_THAN_OLDEST = {
+    "aten.shallow_copy_data_", "c10d.gather_into_tensor_", "_c10d_functional.gather", "_c10d_functional.reduce",
+    "_c10d_functional.scatter",
+}  # fmt: skip
+OLDER_THAN_NEWEST = {"aten.cholesky"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +51,8 @@ def exists(name):
 
 
 def missing(names):
-    excused = OLDER_THAN_NEWEST | (set() if torch.__version__ >= NEWEST else NEWER_THAN_OLDEST)
+    excused = OLDER_THAN_NEWEST if torch.__version__ >= "2.14" else set()
+    excused = excused | (set() if torch.__version__ >= NEWEST else NEWER_THAN_OLDEST)
     return sorted(
         {name for name in names if not exists(name) and name.split(".")[0] not in OPTIONAL_NAMESPACES} - excused
     )
@@ -79,9 +84,14 @@ def test_collectives(modules):
 
 
 def test_sets_of_names(modules):
-    """Any constant whose strings are mostly names of aten operators is taken for a list of them."""
+    """Any constant whose strings are mostly names of aten operators is taken for a list of them.
+
+    Only modules that can meet an `Operator` count. Others list functions of numpy or Python, often of the same names.
+    """
     wrong, lists = {}, 0
     for module in modules:
+        if not re.search(r"\b(Operator|OpCall|op\.(name|family))\b", inspect.getsource(module)):
+            continue
         for constant, value in vars(module).items():
             if re.fullmatch("[A-Z_]+", constant) and isinstance(value, set | frozenset | dict | tuple | list):
                 names = [name for name in value if isinstance(name, str)]
@@ -89,4 +99,4 @@ def test_sets_of_names(modules):
                     lists += 1
                     if absent := missing(names):
                         wrong[f"{module.__name__}.{constant}"] = absent
-    assert lists > 15 and wrong == {}
+    assert lists > 15 and wrong == {}, str(wrong)

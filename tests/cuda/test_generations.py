@@ -18,7 +18,7 @@ def test_each_card_has_a_generation_of_its_capability():
 
 
 def test_no_other_file_compares_capabilities():
-    comparison = re.compile(r"(\.major|\.minor|capability(\[\d\])?) *([<>]|[=!]=|in \(|not in \()")
+    comparison = re.compile(r"(\.major|\.minor|(?<!compute )capability(\[\d\])?) *([<>]|[=!]=|in \(|not in \()")
     files = [path for path in Path(torch_fake.__file__).parent.rglob("*.py") if path.name != "presets.py"]
     assert [path.name for path in files if comparison.search(path.read_text())] == []
 

@@ -1,10 +1,12 @@
-"""One device's live allocations: what was held at the peak, and a timeline of bounded length."""
+"""Reads the event log: what each device held at its peak, and a timeline of its memory of bounded length."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
 from typing import Any, NamedTuple
 
+from torch_fake.analysis import events
+from torch_fake.analysis.event_log import Handlers
 from torch_fake.analysis.quantities import Formula
 from torch_fake.analysis.sites import Layer, Site
 from torch_fake.engine.frames import Line
@@ -38,11 +40,14 @@ class Point(NamedTuple):
 class Ledger:
     """Every change takes constant time: the peak's entries are those still alive and those that have died since."""
 
-    def __init__(self, reserved: Callable[[], int] = int) -> None:
+    def __init__(self) -> None:
         self.live: dict[Any, Entry] = {}
         self.total = self.peak = self.allocations = 0
         self.peak_place: tuple[str, Site] | None = None  # the phase and the site
-        self._reserved = reserved
+        self.reserved = self.peak_reserved = 0
+        self.first_shortage: events.Shortage | None = None
+        self.worst_shortage: events.Shortage | None = None
+        self.serial = 0  # of the latest allocation in the log
         self._by_category = [0] * len(CATEGORIES)
         self._peak_at = 0
         self._dead_since_peak: list[Entry] = []
@@ -98,8 +103,56 @@ class Ledger:
         points, self._sampled_at = self._points, self.allocations
         starts_stretch = self._allocations_per_point * len(points) < self.allocations or not points
         if starts_stretch or self.total > points[-1].total:
-            point = Point(self.allocations, self.total, self._reserved(), tuple(self._by_category))
+            point = Point(self.allocations, self.total, self.reserved, tuple(self._by_category))
             points[len(points) - (not starts_stretch) :] = [point]
         if len(points) > _MOST_POINTS:
             points[:] = [max(points[i : i + 2], key=lambda point: point.total) for i in range(0, len(points), 2)]
             self._allocations_per_point *= 2
+
+
+class Ledgers:
+    """One for each device, by its index. An entry's key is its allocation's serial number."""
+
+    def __init__(self) -> None:
+        self.of: defaultdict[int, Ledger] = defaultdict(Ledger, {events.HOST: Ledger()})
+
+    @property
+    def handlers(self) -> Handlers:
+        return {
+            events.Allocation: self._allocation,
+            events.Free: self._free,
+            events.Claim: self._claim,
+            events.Reserve: self._reserve,
+            events.Shortage: self._shortage,
+            events.Start: self._start,
+        }
+
+    def _allocation(self, event: events.Allocation, subject: None) -> None:
+        ledger, place = self.of[event.device], event.place
+        ledger.serial += 1
+        entry = Entry(event.nbytes, event.requested, event.formula, event.category, place and place[1])
+        ledger.add(ledger.serial, entry, place)
+
+    def _free(self, event: events.Free, age: int) -> None:
+        ledger = self.of[event.device]
+        ledger.remove(ledger.serial - age)
+
+    def _claim(self, event: events.Claim, age: int) -> None:
+        ledger = self.of[event.device]
+        if (entry := ledger.live.get(ledger.serial - age)) is not None:
+            ledger.classify(entry, event.category)
+            entry.layer = event.layer
+
+    def _reserve(self, event: events.Reserve, nbytes: int) -> None:
+        ledger = self.of[event.device]
+        ledger.reserved, ledger.peak_reserved = nbytes, max(ledger.peak_reserved, nbytes)
+
+    def _shortage(self, event: events.Shortage, subject: None) -> None:
+        ledger = self.of[event.device]
+        ledger.first_shortage = ledger.first_shortage or event
+        if ledger.worst_shortage is None or event.nbytes > ledger.worst_shortage.nbytes:
+            ledger.worst_shortage = event
+
+    def _start(self, event: events.Start, subject: None) -> None:
+        for ledger in self.of.values():
+            ledger.start_from_here()

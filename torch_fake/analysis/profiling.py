@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,11 +17,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torch_fake.analysis import report as reports
-from torch_fake.analysis.holdings import Holdings
-from torch_fake.analysis.ledger import Ledger
-from torch_fake.analysis.report import DeviceReport, Report
+from torch_fake.analysis.event_log import EventLog, replay
+from torch_fake.analysis.events import HOST
+from torch_fake.analysis.kernel_recorder import KernelRecorder, StepRecorder
+from torch_fake.analysis.ledger import Ledgers
+from torch_fake.analysis.memory_recorder import MemoryRecorder
+from torch_fake.analysis.report import DeviceReport, Report, WorkReport
+from torch_fake.analysis.timeline import Timeline
 from torch_fake.analysis.timing import accuracy
-from torch_fake.analysis.work import Work
+from torch_fake.analysis.timing.collectives import USUAL_NETWORK_BANDWIDTH
+from torch_fake.cuda.presets import GpuPreset, find_preset
 from torch_fake.engine.activation import this_thread
 from torch_fake.mode import FakeTensorMode
 from torch_fake.traces.export import TraceWriter
@@ -28,34 +34,55 @@ from torch_fake.traces.export import TraceWriter
 File = str | os.PathLike[str]
 
 
-class Profile:
-    """Holds no tensor and no module alive, and does not grow with the number of steps."""
+class Pricing(NamedTuple):
+    """The work of a run's last step, if it had one, and of all of it, as in `Report`."""
 
-    def __init__(self, mode: FakeTensorMode, *, trace: File | None = None) -> None:
-        self.mode = mode
-        self._trace = None if trace is None else TraceWriter(trace, mode.machine.preset, mode.gpu_count)
-        self._holdings = Holdings(mode)
-        self._sites = self._holdings.sites
-        self._work = Work(mode, self._sites, self._trace)
+    step: WorkReport | None
+    total: WorkReport
+
+
+class Profile:
+    """Recorders write what the program does into `log`, and every figure is worked out from that.
+
+    It holds no tensor and no module alive, and its memory is bounded however many steps run.
+    """
+
+    def __init__(
+        self, mode: FakeTensorMode, *, trace: File | None = None, network_bandwidth: float = USUAL_NETWORK_BANDWIDTH
+    ) -> None:
+        self.mode, self._network_bandwidth = mode, network_bandwidth
+        self._timeline = self._new_timeline(mode.machine.preset, network_bandwidth, trace, reprices=False)
+        self._ledgers = Ledgers()
+        self.log = EventLog(self._timeline, self._ledgers)
+        self._memory = MemoryRecorder(mode, self.log)
+        self._sites = self._memory.sites
+        self._kernels = KernelRecorder(mode, self._sites, self.log)
+        self._steps = StepRecorder(self.log)
         self._unsized_before = mode.memory.unsized
         self._fatal_error: str | None = None
+
+    def _new_timeline(self, preset: GpuPreset, bandwidth: float, trace: File | None, *, reprices: bool) -> Timeline:
+        if not isinstance(bandwidth, int | float) or not 0 < bandwidth < math.inf:
+            raise ValueError(f"network_bandwidth must be a positive number of bytes/s, not {bandwidth!r}")
+        writer = None if trace is None else TraceWriter(trace, preset, self.mode.gpu_count)
+        return Timeline(preset, bandwidth, writer, reprices=reprices)
 
     @contextmanager
     def recording(self) -> Iterator[Profile]:
         """Follow every thread that is in the mode. Use it once."""
         with ExitStack() as stack:
-            if self._trace is not None:
-                stack.callback(lambda trace=self._trace: trace.close(self._work.schedule.host))  # type: ignore[misc]
-            stack.callback(self._holdings.stop)
-            self._holdings.start()
-            stack.callback(self.mode.machine.remove_listener, self._work)
-            self.mode.machine.add_listener(self._work)
+            stack.callback(self._timeline.close_trace)
+            stack.callback(self.log.end_chunk, wait=True)
+            stack.callback(self._memory.stop)
+            self._memory.start()
+            stack.callback(self.mode.machine.remove_listener, self._kernels)
+            self.mode.machine.add_listener(self._kernels)
             stack.enter_context(module_hooks.register_module_parameter_registration_hook(self._registered))
             stack.enter_context(module_hooks.register_module_forward_pre_hook(self._before_forward))
             stack.enter_context(_after_every_forward(self._after_forward))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            stack.enter_context(self._work.counting(self.mode))
+            stack.enter_context(self._steps.counting(self.mode))
             try:
                 yield self
             except torch.OutOfMemoryError as error:
@@ -70,36 +97,39 @@ class Profile:
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is not None and this_thread.engine is self.mode:
-            self._holdings.claim_parameter(parameter)
+            self._memory.claim_parameter(parameter)
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if this_thread.engine is self.mode:
-            self._work.forward_began()
+            self._steps.forward_began()
             self._sites.enter(module)
 
     def _after_forward(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """After an exception torch passes no keywords."""
         if this_thread.engine is self.mode and (layer := self._sites.leave(module, (args, rest[:-1]), rest[-1])):
-            self._holdings.claim_for_module(module, layer)  # sharded parameters are whole only now
+            self._memory.claim_for_module(module, layer)  # sharded parameters are whole only now
 
     def _before_step(self, optimizer: Optimizer, *call: Any) -> None:
         if this_thread.engine is self.mode:
             self._sites.thread.stepping = True
-            self._holdings.claim_for_optimizer(optimizer)
+            self._memory.claim_for_optimizer(optimizer)
 
     def _after_step(self, optimizer: Optimizer, *call: Any) -> None:
         # A subclass's step that calls its parent's runs the hooks twice.
         if this_thread.engine is self.mode and self._sites.thread.stepping:
             self._sites.thread.stepping = False
-            self._holdings.claim_for_optimizer(optimizer)
+            self._memory.claim_for_optimizer(optimizer)
 
     def report(self) -> Report:
         """The findings so far."""
-        preset, work = self.mode.machine.preset, self._work
-        count = max(self._holdings.gpus, default=0 if self.mode.gpu_count else -1) + 1
+        self.log.end_chunk(wait=True)
+        preset, work = self.mode.machine.preset, _pricing(self._timeline)
+        count = max(self._memory.gpus, default=0 if self.mode.gpu_count else -1) + 1
         devices = [self._gpu_report(index) for index in range(count)]
-        host = reports.device_report("cpu", self._holdings.host)
+        host = reports.device_report("cpu", self._ledgers.of[HOST])
         layers = list(self._sites.layers.values())
+        for layer, flops in list(self._timeline.flops_by_layer.items()):
+            layer.flops = flops
         fits = None if self.mode.memory.capacity is None else all(device.fits for device in devices)
         return Report(
             version=reports.FORMAT_VERSION,
@@ -107,23 +137,43 @@ class Profile:
             fits=None if fits and any(note.lost for note in self.mode.notes) else fits,
             devices=devices,
             host=host,
-            steps=work.count,
-            step=None if work.last_step is None else reports.work_report(work.last_step),
-            total=reports.work_report(work.totals()),
+            steps=self._timeline.steps,
+            step=work.step,
+            total=work.total,
             time_median_error=accuracy(preset).median_error,
             time_accuracy=str(accuracy(preset)),
             modules=reports.module_reports(layers, reports.fullest(devices, host).by_module),
             notes=list(self._notes()),
         )
 
+    def price(
+        self, gpu: str | None = None, *, network_bandwidth: float | None = None, trace: File | None = None
+    ) -> Pricing:
+        """Time the recorded run again, without running it, with another GPU's speeds or on another network.
+
+        The kernels stay those that ran. A GPU of another generation may choose others, as for attention.
+
+        Args:
+            gpu: the name of a preset. The default is the run's own.
+            network_bandwidth: bytes/s between machines for each GPU. The default is the run's own.
+            trace: a file for a Chrome trace of that timeline.
+        """
+        chunks, preset = self.log.chunks(), self.mode.machine.preset if gpu is None else find_preset(gpu)
+        bandwidth = self._network_bandwidth if network_bandwidth is None else network_bandwidth
+        timeline = self._new_timeline(preset, bandwidth, trace, reprices=gpu is not None)
+        try:
+            replay(chunks, timeline)
+        finally:
+            timeline.close_trace()
+        return _pricing(timeline)
+
     def _gpu_report(self, index: int) -> DeviceReport:
-        gpu, memory = self._holdings.gpus.get(index), self.mode.memory
-        report = reports.device_report(f"cuda:{index}", Ledger() if gpu is None else gpu.ledger)
-        report.peak_reserved_bytes = 0 if gpu is None else gpu.peak_reserved
+        ledger, memory = self._ledgers.of[index], self.mode.memory
+        report = reports.device_report(f"cuda:{index}", ledger)
+        report.peak_reserved_bytes = ledger.peak_reserved
         report.context_bytes, report.capacity_bytes = memory.context_bytes, memory.capacity
-        if gpu is not None:
-            report.first_overflow = reports.overflow_of(gpu.first_shortage)
-            report.worst_overflow = reports.overflow_of(gpu.worst_shortage)
+        report.first_overflow = reports.overflow_of(ledger.first_shortage)
+        report.worst_overflow = reports.overflow_of(ledger.worst_shortage)
         if self._fatal_error is not None and index == _device_named_in(self._fatal_error):
             report.out_of_memory_error = self._fatal_error
         if memory.capacity is not None:
@@ -133,16 +183,17 @@ class Profile:
 
     def _notes(self) -> Iterator[str]:
         yield from (note.text for note in self.mode.notes)
-        if unsized := self.mode.memory.unsized - self._unsized_before + self._holdings.unsized:
+        if unsized := self.mode.memory.unsized - self._unsized_before + self._memory.unsized:
             yield f"The peak leaves out {unsized:,} tensors whose sizes depend on data and have no limit."
-        if self._work.uncounted:
-            yield f"FLOPs or time are missing for calls of {', '.join(sorted(self._work.uncounted))}."
-        if self._work.unpriced:
+        if self._kernels.uncounted:
+            yield f"FLOPs or time are missing for calls of {', '.join(sorted(self._kernels.uncounted))}."
+        uses_gpu = bool(self._timeline.totals().by_family)
+        if costless := self._kernels.costless_on_gpus | (set() if uses_gpu else self._kernels.costless_on_host):
             yield (
-                f"No cost is known for {', '.join(sorted(self._work.unpriced))}. Each call counts as 0 FLOPs and one "
+                f"No cost is known for {', '.join(sorted(costless))}. Each call counts as 0 FLOPs and one "
                 "pass over its tensors, and may need more time and memory. Give its cost with torch_fake.register_cost."
             )
-        if self._work.count == 1:
+        if self._timeline.steps == 1:
             yield "Only one step ran. Later ones also hold the optimizer's state during forward, and may peak higher."
 
     def print(self) -> None:
@@ -162,6 +213,11 @@ class Profile:
         Path(path).write_text(render_page(self.report(), title), encoding="utf-8")
 
 
+def _pricing(timeline: Timeline) -> Pricing:
+    step = timeline.last_step
+    return Pricing(None if step is None else reports.work_report(step), reports.work_report(timeline.totals()))
+
+
 def _device_named_in(message: str) -> int:
     found = re.search(r"GPU (\d+)", message)
     return int(found[1]) if found else 0
@@ -178,14 +234,17 @@ def _after_every_forward(hook: Any) -> Iterator[None]:
 
 
 @contextmanager
-def profile(mode: FakeTensorMode | None = None, *, trace: File | None = None) -> Iterator[Profile]:
+def profile(
+    mode: FakeTensorMode | None = None, *, trace: File | None = None, network_bandwidth: float = USUAL_NETWORK_BANDWIDTH
+) -> Iterator[Profile]:
     """Enter `mode`, by default the current one, and profile the block. Tensors made earlier count too.
 
     Args:
         trace: a file for a Chrome trace of the estimated GPU work. It is gzipped if its name ends in ".gz".
+        network_bandwidth: bytes/s between machines for each GPU. The default is one 200 Gb/s adapter each.
     """
     chosen: Any = this_thread.engine if mode is None else mode
     if not isinstance(chosen, FakeTensorMode):
         raise TypeError('profile needs a mode: call it inside one, or pass one such as FakeTensorMode(gpu="h100")')
-    with Profile(chosen, trace=trace).recording() as recording, chosen:
+    with Profile(chosen, trace=trace, network_bandwidth=network_bandwidth).recording() as recording, chosen:
         yield recording

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from torch_fake.analysis.ledger import CATEGORIES, Ledger
 from torch_fake.analysis.quantities import Formula, Quantity, Tally
 from torch_fake.analysis.sites import Layer, Site
+from torch_fake.analysis.timeline import MICROSECONDS, Totals
 from torch_fake.analysis.units import size
-from torch_fake.analysis.work import MICROSECONDS, Totals
 from torch_fake.engine.notes import labelled
 
 if TYPE_CHECKING:
-    from torch_fake.analysis.holdings import Shortage
+    from torch_fake.analysis.events import Shortage
 
 FORMAT_VERSION = 1
 NO_MODULE, BEFORE_PROFILE = "(no module)", "(before the profile)"
@@ -195,8 +195,8 @@ def place_of(phase: str, site: Site) -> Place:
 def overflow_of(shortage: Shortage | None) -> Overflow | None:
     if shortage is None:
         return None
-    nbytes, requested, phase, site, line = shortage
-    return Overflow(nbytes, requested, place_of(phase, site), None if line is None else str(line))
+    line = None if shortage.script_line is None else str(shortage.script_line)
+    return Overflow(shortage.nbytes, shortage.requested, place_of(shortage.phase, shortage.site), line)
 
 
 def device_report(name: str, ledger: Ledger) -> DeviceReport:

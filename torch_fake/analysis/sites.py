@@ -41,6 +41,10 @@ class Layer:
         self.flops = Tally(), Tally()  # its own, forward and backward
         self.module: Callable[[], nn.Module | None] = lambda: None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An event log names layers, and can be sent to another process. The module stays behind."""
+        return {**vars(self), "module": type(None)}
+
 
 class Site(NamedTuple):
     layer: Layer | None

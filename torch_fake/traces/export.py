@@ -11,7 +11,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from torch_fake.analysis.messages import Message
+    from torch_fake.analysis.events import Collective
+    from torch_fake.analysis.timing import KernelTime, OpCall
     from torch_fake.cuda.listeners import Stream
     from torch_fake.cuda.presets import GpuPreset
 
@@ -44,16 +45,20 @@ class EventRecord(NamedTuple):
     correlation: int
 
 
-def memcpy(
-    op: str, microseconds: float, shapes: Sequence[Sequence[int]], nbytes: int, *, upload: bool, pinned: bool
-) -> Kernel:
-    host = "Pinned" if pinned else "Pageable"
-    name = f"Memcpy HtoD ({host} -> Device)" if upload else f"Memcpy DtoH (Device -> {host})"
+def op_kernel(call: OpCall, time: KernelTime) -> Kernel:
+    op, microseconds = call.operator.replace(".", "::"), time.seconds * 1e6
+    shapes = [spec.shape for spec in call.inputs]
+    if time.family != "host transfer":
+        return Kernel(op, f"{time.family.replace(' ', '_')}::{op.partition('::')[2]}", microseconds, shapes)
+    host = "Pinned" if any(spec.place == "pinned" for spec in (*call.inputs, *call.outputs)) else "Pageable"
+    is_upload = bool(call.outputs) and call.outputs[0].is_on_gpu
+    name = f"Memcpy HtoD ({host} -> Device)" if is_upload else f"Memcpy DtoH (Device -> {host})"
+    nbytes = call.bytes_written or call.bytes_read
     details = {"bytes": nbytes, "memory bandwidth (GB/s)": nbytes / microseconds / 1e3}
     return Kernel(op, name, microseconds, shapes, "gpu_memcpy", details)
 
 
-def collective_kernel(op: str, microseconds: float, sent: Message) -> Kernel:
+def collective_kernel(sent: Collective, microseconds: float) -> Kernel:
     dtype = str(sent.dtype).removeprefix("torch.")
     details = {
         "Collective name": sent.kind.replace("all_reduce", "allreduce"),
@@ -63,7 +68,7 @@ def collective_kernel(op: str, microseconds: float, sent: Message) -> Kernel:
         "dtype": _DTYPE_NAMES.get(dtype, dtype),
         "Process Group Name": sent.group_name,
     }
-    return Kernel(op, f"ncclDevKernel_{sent.kind.title().replace('_', '')}", microseconds, details=details)
+    return Kernel(sent.op, f"ncclDevKernel_{sent.kind.title().replace('_', '')}", microseconds, details=details)
 
 
 class TraceWriter:
@@ -85,9 +90,7 @@ class TraceWriter:
         first = {"name": "process_name", "ph": "M", "ts": 0, "pid": _HOST, "tid": 0, "args": {"name": "host"}}
         self._file.write(f'{json.dumps(header, indent=1)[:-2]},\n "traceEvents": [\n{json.dumps(first)}')
 
-    def close(self, now: float) -> None:
-        if not self._steps:
-            self.end_step(now)
+    def close(self) -> None:
         with self._lock, self._file:
             self._file.write("\n]}\n")
 

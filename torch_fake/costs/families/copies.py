@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from torch_fake.costs.calls import OpCall, TensorSpec
 from torch_fake.costs.families.pointwise import POINTWISE, unvectorized_time
 from torch_fake.costs.records import Cost, aten, define
@@ -65,4 +63,4 @@ define(aten("_copy_from"), replace(POINTWISE, is_copy=True))
 define(aten("_local_scalar_dense"), replace(POINTWISE, is_copy=True, waits=True))
 define(aten("cat stack _chunk_cat"), Cost("pointwise", seconds=cat_time))
 define(aten(_REARRANGING), POINTWISE)
-define(lambda op: op.is_aten and torch.Tag.view_copy in op.tags, POINTWISE)
+define(lambda op: op.family.endswith("_copy"), POINTWISE)  # of a view

@@ -193,6 +193,11 @@ class CachingAllocator:
         return self._settled(lambda: self._memory.reserved)
 
     @property
+    def reserved_bytes_now(self) -> int:
+        """For watchers, which are called in the middle of a change."""
+        return self._memory.reserved
+
+    @property
     def peak_reserved_bytes(self) -> int:
         return self._settled(self._stats.small.reserved_bytes.peak_of_both_pools)
 

@@ -26,7 +26,7 @@ _ONLY_ITS_TENSOR = 2  # references to a storage's contents: the tensor's, and ge
 def reuse_test(op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Callable[[FakeTensor], bool] | None:
     """For calls that might be such: what says, from the first operand, whether one is."""
     is_sum = op.func is aten.add.Tensor and not kwargs and isinstance(args[1], FakeTensor)
-    if not (is_sum or op.name in _SCATTERS) or not isinstance(args[0], FakeTensor):
+    if not (is_sum or (op.is_aten and op.name in _SCATTERS)) or not isinstance(args[0], FakeTensor):
         return None
     if args[0]._meta is not result._meta or result._meta.dense_nbytes is None:
         return None

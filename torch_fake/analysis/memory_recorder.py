@@ -1,13 +1,12 @@
-"""Who holds each device's memory. Sizes come from the allocator on a GPU, and from storages on the host."""
+"""Writes into the event log who holds memory: the allocator's blocks on a GPU, and storages on the host."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
+import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,22 +14,23 @@ from torch.optim import Optimizer
 
 from torch_fake._torch.cuda import running_node
 from torch_fake._torch.memory import ACCUMULATE_GRAD
+from torch_fake.analysis import events
 from torch_fake.analysis import ledger as categories
-from torch_fake.analysis.ledger import Entry, Ledger
-from torch_fake.analysis.quantities import formula_of
+from torch_fake.analysis.event_log import EventLog
+from torch_fake.analysis.quantities import Formula, formula_of
 from torch_fake.analysis.sites import BACKWARD, FORWARD, OPTIMIZER, Layer, Site, Sites, script_line
 from torch_fake.costs.sizes import UnboundedSize, concrete, new_storages
 from torch_fake.cuda.allocator import Block, CachingAllocator
 from torch_fake.cuda.memory.workspaces import Workspace
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents
-from torch_fake.engine.frames import Line
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
 
 aten = torch.ops.aten
+Place = tuple[str, Site] | None  # the phase and the site
 
 _FILLED = {aten.zeros_like, aten.full_like, aten.zeros, aten.full}
 _NOT_COMPUTED = {
@@ -54,75 +54,97 @@ def _first_guess(owner: Any, phase: str) -> int:
     return categories.ACTIVATIONS if is_computed else categories.OTHER
 
 
-class Shortage(NamedTuple):
-    nbytes: int  # by how much reserved memory and the context passed the capacity
-    requested: int
-    phase: str
-    site: Site
-    script_line: Line | None
+class _Device:
+    """One device's live allocations, as far as it takes to refer to them and to tell when a claim is news."""
+
+    def __init__(self, index: int, log: EventLog) -> None:
+        self.index, self.log = index, log
+        self.live: dict[Any, tuple[int, int, Layer | None]] = {}  # the serial number, the category and the layer
+        self.lock = threading.RLock()  # an age holds only until the next allocation
+        self._count = 0
+        self._free = log.event(events.Free, index)
+
+    def allocate(self, key: Any, nbytes: int, requested: int, formula: Formula, category: int, place: Place) -> None:
+        event = self.log.event(events.Allocation, self.index, nbytes, requested, formula, category, place)
+        with self.lock:
+            self._count = serial = self._count + 1
+            self.log.open_chunk += event, None  # with no call in between, at which an interrupt could land
+            self.live[key] = serial, category, place and place[1].layer
+
+    def free(self, key: Any) -> None:
+        with self.lock:
+            if (held := self.live.pop(key, None)) is not None:
+                self.log.add(self._free, self._count - held[0])
+
+    def claim(self, key: Any, category: int, layer: Layer | None) -> None:
+        """Parameters stay parameters, and a tied one stays with its first module."""
+        if (held := self.live.get(key)) is None:
+            return
+        serial, old_category, old_layer = held
+        if old_category == categories.PARAMETERS:
+            category, layer = old_category, old_layer or layer
+        layer = layer or old_layer
+        if category != old_category or layer is not old_layer:
+            with self.lock:
+                self.live[key] = serial, category, layer
+                self.log.add(self.log.event(events.Claim, self.index, category, layer), self._count - serial)
 
 
-class GpuHoldings:
-    """A watcher of one allocator. Unlike the allocator's own peaks, these survive the program's resets."""
+class _Gpu(_Device):
+    """A watcher of one allocator. Unlike the allocator's own peaks, what it writes survives the program's resets."""
 
-    def __init__(self, allocator: CachingAllocator, sites: Sites) -> None:
+    def __init__(self, allocator: CachingAllocator, sites: Sites, log: EventLog) -> None:
+        super().__init__(allocator.device, log)
         self.allocator, self._sites = allocator, sites
-        self.ledger = Ledger(lambda: allocator.reserved_bytes)
-        self.peak_reserved = allocator.reserved_bytes
-        self.first_shortage: Shortage | None = None
-        self.worst_shortage: Shortage | None = None
         self._overflows = 0 if allocator.overflow is None else allocator.overflow.count
+        self._reserved = -1
         for block in allocator.allocated_blocks():
             category = categories.WORKSPACES if isinstance(block(), Workspace) else categories.OTHER
-            self.ledger.add(block, _entry_of(block, category, None))
+            self.allocate(block, block.size, block.requested, formula_of(getattr(block(), "nbytes", 0)), category, None)
+        self.note_reserved()
         allocator.watchers += (self,)
 
     def detach(self) -> None:
+        self.note_reserved()
         self.allocator.watchers = tuple(watcher for watcher in self.allocator.watchers if watcher is not self)
 
-    def allocated(self, block: Block, grew: bool) -> None:
-        place = phase, site = self._sites.locate()
-        self.ledger.add(block, _entry_of(block, _first_guess(block(), phase), site), place)
-        if grew:
-            self.peak_reserved = max(self.peak_reserved, self.allocator.reserved_bytes)
-            self._note_shortage(block, phase, site)
+    def note_reserved(self) -> None:
+        if (reserved := self.allocator.reserved_bytes_now) != self._reserved:
+            self._reserved = reserved
+            self.log.add(self.log.event(events.Reserve, self.index), reserved)
 
-    def _note_shortage(self, block: Block, phase: str, site: Site) -> None:
-        overflow = self.allocator.overflow
-        if overflow is not None and overflow.count > self._overflows:
+    def allocated(self, block: Block, grew: bool) -> None:
+        owner, place = block(), self._sites.locate()
+        self.note_reserved()
+        formula = formula_of(getattr(owner, "nbytes", 0))
+        self.allocate(block, block.size, block.requested, formula, _first_guess(owner, place[0]), place)
+        if grew and (overflow := self.allocator.overflow) is not None and overflow.count > self._overflows:
             self._overflows = overflow.count
-            shortage = Shortage(overflow.latest_shortage, block.requested, phase, site, script_line())
-            self.first_shortage = self.first_shortage or shortage
-            if self.worst_shortage is None or shortage.nbytes > self.worst_shortage.nbytes:
-                self.worst_shortage = shortage
+            sizes = overflow.latest_shortage, block.requested
+            self.log.add(self.log.event(events.Shortage, self.index, *sizes, *place, script_line()))
 
     def freed(self, block: Block) -> None:
-        self.ledger.remove(block)
+        self.note_reserved()
+        self.free(block)
 
     def handed_over(self, old: Block, new: Block) -> None:
-        if old in self.ledger.live:
-            self.ledger.live[new] = self.ledger.live.pop(old)
+        if old in self.live:
+            self.live[new] = self.live.pop(old)
 
 
-def _entry_of(block: Block, category: int, site: Site | None) -> Entry:
-    formula = formula_of(getattr(block(), "nbytes", 0))
-    return Entry(block.size, block.requested, formula, category, site)
-
-
-class Holdings(Observer):
-    def __init__(self, mode: FakeTensorMode) -> None:
-        self.mode = mode
+class MemoryRecorder(Observer):
+    def __init__(self, mode: FakeTensorMode, log: EventLog) -> None:
+        self.mode, self.log = mode, log
         self.sites = Sites(self.claim_for_module)
-        self.gpus: dict[int, GpuHoldings] = {}
-        self.host = Ledger()
+        self.gpus: dict[int, _Gpu] = {}
+        self.host = _Device(events.HOST, log)
         self.unsized = 0
         self._dead: deque[weakref.ref[Contents]] = deque()
 
     def start(self) -> None:
         self.mode.memory.apply_to_all(self, self._follow)
         self._adopt_earlier_tensors()
-        for ledger in (self.host, *(gpu.ledger for gpu in self.gpus.values())):
-            ledger.start_from_here()
+        self.log.add(self.log.event(events.Start))
         self.mode.add_observer(self)
 
     def stop(self) -> None:
@@ -132,7 +154,7 @@ class Holdings(Observer):
             gpu.detach()
 
     def _follow(self, allocator: CachingAllocator) -> None:
-        self.gpus[allocator.device] = GpuHoldings(allocator, self.sites)
+        self.gpus[allocator.device] = _Gpu(allocator, self.sites, self.log)
 
     def _adopt_earlier_tensors(self) -> None:
         """Nothing lists a mode's tensors, since that would slow every op. The garbage collector knows them."""
@@ -149,9 +171,8 @@ class Holdings(Observer):
 
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
         places = [place for place, tensor in new_storages(args, kwargs, result) if tensor.is_cpu]
-        classify = (
-            self._if_gradient if op.name in _MAKES_GRADIENTS else self._if_moved if op.name == "_to_copy" else None
-        )
+        name = op.name if op.is_aten else ""
+        classify = self._if_gradient if name in _MAKES_GRADIENTS else self._if_moved if name == "_to_copy" else None
         if not places:
             return classify
 
@@ -167,10 +188,10 @@ class Holdings(Observer):
     def storage_resized(self, contents: Contents, device: torch.device) -> None:
         if device.type == "cpu":
             self._forget_dead()
-            self.host.remove(weakref.ref(contents))
+            self.host.free(weakref.ref(contents))
             self._hold_on_host(contents, self.sites.locate())
 
-    def _hold_on_host(self, contents: Contents, place: tuple[str, Site] | None) -> None:
+    def _hold_on_host(self, contents: Contents, place: Place) -> None:
         if self._dead:
             self._forget_dead()
         key = weakref.ref(contents, self._dead.append)
@@ -181,19 +202,18 @@ class Holdings(Observer):
         except UnboundedSize:
             self.unsized += 1
             return
-        category, site = (categories.OTHER, None) if place is None else (_first_guess(contents, place[0]), place[1])
-        self.host.add(key, Entry(nbytes, nbytes, formula_of(contents.nbytes), category, site), place)
+        category = categories.OTHER if place is None else _first_guess(contents, place[0])
+        self.host.allocate(key, nbytes, nbytes, formula_of(contents.nbytes), category, place)
 
     def _forget_dead(self) -> None:
-        with contextlib.suppress(IndexError):  # also if another thread empties it
-            while True:
-                self.host.remove(self._dead.popleft())
+        with self.host.lock:
+            while self._dead:
+                self.host.free(self._dead.popleft())
 
     def _if_gradient(self, args: Args, kwargs: Kwargs, result: Any) -> None:
         node = running_node()
         if type(node) is ACCUMULATE_GRAD:
-            leaf = next(self._entries(node.variable), None)
-            self._claim(result, categories.GRADIENTS, leaf and leaf[1].layer)
+            self._claim(result, categories.GRADIENTS, self._layer_of(node.variable))
 
     def _if_moved(self, args: Args, kwargs: Kwargs, result: Any) -> None:
         """`Module.to` copies each parameter with autograd off."""
@@ -216,35 +236,32 @@ class Holdings(Observer):
     def claim_for_optimizer(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                own = next(self._entries(parameter), None)
-                layer = own and own[1].layer
+                layer = self._layer_of(parameter)
                 self.claim_parameter(parameter, layer)
                 for state in tensors_in(optimizer.state.get(parameter, {}).values()):
                     self._claim(state, categories.OPTIMIZER_STATE, layer)
 
-    def _claim(self, tensor: Tensor, category: int, layer: Any) -> None:
-        """Parameters stay parameters, and a tied one stays with its first module."""
-        for ledger, entry in self._entries(tensor):
-            was_parameter = entry.category == categories.PARAMETERS
-            if entry.category != category and not was_parameter:
-                ledger.classify(entry, category)
-            if layer is not None and not (was_parameter and entry.layer is not None):
-                entry.layer = layer
+    def _claim(self, tensor: Tensor, category: int, layer: Layer | None) -> None:
+        for device, key in self._storages(tensor):
+            device.claim(key, category, layer)
 
-    def _entries(self, tensor: Tensor) -> Iterator[tuple[Ledger, Entry]]:
-        if not isinstance(tensor, FakeTensor):
-            for name in tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ():
-                if isinstance(inner := getattr(tensor, name), Tensor):
-                    yield from self._entries(inner)
-            return
-        contents, gpu = tensor._contents, self.gpus.get(tensor._meta.device.index)
-        ledger, key = (self.host, weakref.ref(contents)) if gpu is None else (gpu.ledger, contents.allocation)
-        if (entry := ledger.live.get(key)) is not None:
-            yield ledger, entry
+    def _layer_of(self, tensor: Tensor) -> Layer | None:
+        for device, key in self._storages(tensor):
+            if (held := device.live.get(key)) is not None:
+                return held[2]
+        return None
+
+    def _storages(self, tensor: Tensor) -> list[tuple[_Device, Any]]:
+        """The device and the key of each. A wrapper subclass may have several."""
+        if isinstance(tensor, FakeTensor):
+            contents, gpu = tensor._contents, self.gpus.get(tensor._meta.device.index)
+            return [(self.host, weakref.ref(contents)) if gpu is None else (gpu, contents.allocation)]
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        return [each for inner in tensors_in(getattr(tensor, name) for name in names) for each in self._storages(inner)]
 
 
 def count_as_gradients(tensor: Tensor) -> None:
     """For a buffer of gradients that no parameter holds, such as one that DDP makes during forward."""
     for observer in tensor.fake_mode.observers if isinstance(tensor, FakeTensor) else ():
-        if isinstance(observer, Holdings):
+        if isinstance(observer, MemoryRecorder):
             observer._claim(tensor, categories.GRADIENTS, None)
