@@ -63,6 +63,29 @@ def test_ordinary_models_need_no_note(zoo):
         assert profile.report().notes == []
 
 
+def test_the_grouped_products_of_transformers_cost_what_their_groups_do():
+    pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("this version of transformers has no such operator")
+
+    def experts(multiply):
+        def program(x):
+            weights = x.new_empty(8, 1024, 2048).requires_grad_()
+            output = multiply(x.view(-1, 1024).requires_grad_(), weights)
+            output.backward(torch.empty_like(output))
+
+        return profiled(program, size=32 * MIB)
+
+    fallback = torch.ops.transformers.grouped_mm_fallback
+    grouped = experts(lambda rows, weights: fallback(rows, weights, rows.new_empty(8, dtype=torch.int32)))
+    batched = experts(lambda rows, weights: rows.view(8, -1, 1024) @ weights).total
+    assert (grouped.total.forward_flops, grouped.total.backward_flops) == (
+        batched.forward_flops,
+        batched.backward_flops,
+    )
+    assert grouped.total.seconds == pytest.approx(batched.seconds, rel=0.25) and grouped.notes == []
+
+
 def test_a_record_gives_flops_time_scratch_and_waits():
     op = custom()
     register_cost(

@@ -34,12 +34,12 @@ def _matmul_time(position: int) -> Callable[[OpCall, Speeds], float]:
     """`position` is that of the left operand among the tensors."""
 
     def matmul_time(call: OpCall, gpu: Speeds) -> float:
-        return _product_time(call, gpu, *call.inputs[position : position + 2])
+        return product_time(call, gpu, *call.inputs[position : position + 2])
 
     return matmul_time
 
 
-def _product_time(call: OpCall, gpu: Speeds, left: TensorSpec, right: TensorSpec) -> float:
+def product_time(call: OpCall, gpu: Speeds, left: TensorSpec, right: TensorSpec) -> float:
     moved = gpu.memory_time(call.bytes_read + call.bytes_written)
     if len(right.shape) == 1 or 1 in (left.shape[-2], right.shape[-1]):  # a matrix-vector kernel has no tiles
         return matmul_latency(gpu) + moved
