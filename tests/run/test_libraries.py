@@ -72,7 +72,7 @@ def test_counting_in_place_invents_nothing(run):
 
 
 def test_a_simulator_that_refuses_an_unknown_action_gets_a_hint(run, install):
-    install("simulator", "def step(action):\n    assert isinstance(action, int), 'invalid action'")
+    install("simulator", "def step(action):\n    assert type(action) is int, 'invalid action'")
     source = "import simulator, torch\naction = torch.randn(4).argmax().item()\nsimulator.step(action)"
     assert "--assume train.py:2=0" in run(source, status=1).err
     run(source, "--assume", "train.py:2=0")

@@ -94,7 +94,7 @@ def test_exporting_does_not_abort(run):
 
 
 def test_a_librarys_failure_on_nan_names_the_line_that_read_it(run):
-    source = SETUP + "x = float(w.sum().detach())\nprint(__import__('fractions').Fraction(x))"
+    source = SETUP + "x = float(w.sum().detach())\nprint(math.ceil(eval('float(x)')))"
     assert "--assume train.py:3=0" in run(source, status=1).err
     assert run(source, "--assume", "train.py:3=0").out == "0\n"
 

@@ -1,4 +1,3 @@
-import json
 import math
 import operator
 import re
@@ -161,7 +160,7 @@ def test_arithmetic_has_the_type_and_errors_of_the_real_thing(function, real, ot
 def test_where_python_strips_the_marker_it_leaves_nan():
     count = UnknownNumber(int)
     assert math.isnan(float(count))
-    assert (json.dumps(count), str(np.array([count]))) == ("NaN", "[nan]")
+    assert str(np.array([count])) == "[nan]"
 
 
 def test_library_has_assumptions_and_no_unknown_numbers(mode):

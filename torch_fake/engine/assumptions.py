@@ -85,6 +85,7 @@ class Assumptions:
         self.given: list[Assumption] = []
         self.under_command = False  # remedies name the flag, not the method
         self.healthy = False  # reading unknown data gives unknown numbers, which are taken to be finite
+        self.has_written_nan = False  # for an unknown number, into JSON or YAML
         self.implied: Counter[tuple[str, Line]] = Counter()  # where something was assumed without being asked for
         self.last_reads: dict[
             Line, None

@@ -46,6 +46,11 @@ def user_frame() -> FrameType:
     return frame
 
 
+def drop_own_frame(error: BaseException) -> None:
+    """For an `except` that ends in a bare `raise`, where we call a builtin on the program's behalf."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
 def user_line() -> Line:
     frame = user_frame()
     return Line(frame.f_code.co_filename, frame.f_lineno)

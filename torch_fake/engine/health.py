@@ -1,7 +1,8 @@
-"""The assumption that training is healthy: unknown numbers are finite, so checks for NaN and infinity pass."""
+"""The assumption that training is healthy: unknown numbers are finite, unless the program has made them otherwise."""
 
 from __future__ import annotations
 
+import math
 import operator
 from math import isfinite
 from typing import TYPE_CHECKING, Any
@@ -12,17 +13,24 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.assumptions import FINITE, Assumptions
+from torch_fake.engine.non_finite import NonFiniteTracker, examples, flags_of
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
+from torch_fake.engine.patches import replaces
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import forget_values, is_marked
+from torch_fake.engine.unknown_exits import Exits
+from torch_fake.engine.unknown_numbers import forget_values, is_marked, is_unknown_array
 from torch_fake.engine.values import Value, known_value
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
 
-# torch calls `_is_all_true` only to validate arguments, such as a distribution's.
-_ANSWERS = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "_is_all_true": True}
+_CHECKS = {
+    "isnan": math.isnan,
+    "isinf": math.isinf,
+    "isposinf": lambda number: number == math.inf,
+    "isneginf": lambda number: number == -math.inf,
+}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _SEARCHED_ELEMENTS = 1 << 20  # a larger literal is data, or else an unknown array from its first element on
 
@@ -30,8 +38,16 @@ _SEARCHED_ELEMENTS = 1 << 20  # a larger literal is data, or else an unknown arr
 def assume_healthy(engine: Engine) -> None:
     """From now on, reading unknown data gives unknown numbers, and all unknown data are finite."""
     engine.assumptions.healthy = True
+    engine.add_observer(NonFiniteTracker())
     engine.add_observer(_Finiteness(engine.assumptions))
     engine.add_observer(_MarkedInputs())
+
+
+@replaces(Tensor, "__array__")
+def _as_array(original: Any, tensor: Tensor, dtype: Any = None, **options: Any) -> Any:
+    """numpy takes only a true array from this method."""
+    array = original(tensor, dtype, **options)
+    return array.__array__(dtype) if is_unknown_array(array) else array
 
 
 class _MarkedInputs(Observer):
@@ -57,11 +73,11 @@ def _holds_mark(real: Tensor) -> bool:
 
 def _forget_results_of_mark(args: Args, kwargs: Kwargs, result: Any) -> None:
     if any(map(is_marked, (*args, *kwargs.values()))):
-        forget_values(result)
+        forget_values(result, Exits.unfollowed_special)
 
 
 def _forget_results(args: Args, kwargs: Kwargs, result: Any) -> None:
-    forget_values(result)
+    forget_values(result, Exits.unfollowed_special)
 
 
 class _Finiteness(Observer):
@@ -73,8 +89,10 @@ class _Finiteness(Observer):
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
         if not op.is_aten or op.written_names or not isinstance(result, FakeTensor) or result.is_meta:
             return None
-        if op.name in _ANSWERS:
-            return lambda args, kwargs, result: self._settle(result, _ANSWERS[op.name])
+        if op.name == "_is_all_true":  # torch calls it only to validate arguments, such as a distribution's
+            return lambda args, kwargs, result: self._settle(result, True)
+        if (check := _CHECKS.get(op.name)) is not None:
+            return lambda args, kwargs, result: self._settle(result, _for_all(check, args[0]))
         compare = _COMPARISONS.get(op.name)
         if compare is None or not args[0].is_floating_point():
             return None
@@ -91,14 +109,21 @@ class _Finiteness(Observer):
             self.assumptions.note(FINITE)
 
 
+def _for_all(check: Any, unknown: FakeTensor) -> bool | None:
+    """The answer, if it is the same for all finite numbers and for whatever else the program has put there."""
+    if unknown._contents.value is not None:
+        return None
+    answers = set(map(check, examples(flags_of(unknown))))
+    return answers.pop() if len(answers) == 1 else None
+
+
 def _compare_finite(compare: Any, first: FakeTensor, second: Any) -> bool | None:
-    """The answer, if it is the same for all finite values of the unknown side."""
     if first is second:
-        return compare(0, 0)
+        return _for_all(lambda number: compare(number, number), first)
     if first._contents.value is None and (bound := _infinity(second)) is not None:
-        return compare(0, bound)
+        return _for_all(lambda number: compare(number, bound), first)
     if isinstance(second, FakeTensor) and second._contents.value is None and (bound := _infinity(first)) is not None:
-        return compare(bound, 0)
+        return _for_all(lambda number: compare(bound, number), second)
     return None
 
 

@@ -14,6 +14,8 @@ from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import TensorBase
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.errors import DataDependentOutputException, describe, describe_type, explain
+from torch_fake.engine.non_finite import flags_of
+from torch_fake.engine.shared_memory import watch_if_shared
 from torch_fake.engine.unknown_numbers import MARK, UnknownNumber, current_assumptions, needs_value
 from torch_fake.engine.values import MAX_ELEMENTS, Operand, is_small, known_value, literal
 
@@ -51,7 +53,7 @@ def assumed_scalar(fake: FakeTensor) -> Any:
     if value is None and kind is not bool:
         value = assumptions.number(whole=kind is int)
     if value is None and purpose is UnknownNumber:
-        _purpose.answer = UnknownNumber(kind, describe_origin(fake))
+        _purpose.answer = UnknownNumber(kind, describe_origin(fake), flags_of(fake))
         return MARK if kind is float else kind(0)
     return None if value is None else kind(value)
 
@@ -103,7 +105,7 @@ def read_wrapper(read: Callable[[Tensor], Any], wrapper: Tensor) -> Any:
     if not current_assumptions().healthy:
         return read(wrapper)
     value = _read_for(UnknownNumber, read, wrapper)
-    return MARK if isinstance(value, UnknownNumber) and read.__name__ == "__float__" else value
+    return float(value) if read.__name__ == "__float__" else value
 
 
 def item(fake: FakeTensor) -> Any:
@@ -119,10 +121,7 @@ def to_bool(fake: FakeTensor) -> bool:
 def to_float(fake: FakeTensor) -> float:
     if not fake._meta.engine.assumptions.healthy:
         return TensorBase.__float__(fake)
-    value = _read_for(UnknownNumber, TensorBase.__float__, fake)
-    if not isinstance(value, UnknownNumber):
-        return value
-    return MARK
+    return float(_read_for(UnknownNumber, TensorBase.__float__, fake))
 
 
 def _announce_read(fake: FakeTensor, reader: str) -> None:
@@ -142,13 +141,13 @@ def tolist(fake: Any) -> Any:
         raise unknown_value_error(fake)
     _require_small(fake)
     if real is None:
-        return _unknown_list(fake.shape, _kind(fake), describe_origin(fake))
+        return _unknown_list(fake.shape, _kind(fake), describe_origin(fake), flags_of(fake))
     with real_kernels(), DisableTorchFunction():
         return real.tolist()
 
 
-def _unknown_list(shape: Sequence[int], kind: type, origin: str) -> Any:
-    return [_unknown_list(shape[1:], kind, origin) for _ in range(shape[0])] if shape else UnknownNumber(kind, origin)
+def _unknown_list(shape: Sequence[int], *number: Any) -> Any:
+    return [_unknown_list(shape[1:], *number) for _ in range(shape[0])] if shape else UnknownNumber(*number)
 
 
 def numpy(fake: Any, force: bool) -> Any:
@@ -170,6 +169,7 @@ def numpy(fake: Any, force: bool) -> Any:
             if not is_small(contents.nbytes, fake.itemsize):
                 return real.clone().numpy()
             contents.value = literal(contents.value.copy_of_storage(contents.nbytes), shared=True)
+            watch_if_shared(fake)
         return Operand(contents.value, fake._meta, fake.storage_offset()).real().numpy()
 
 
@@ -177,13 +177,15 @@ def _array_of_unknown(fake: FakeTensor) -> Any:
     assumed = _value(fake)
     if assumed is None and not fake._meta.engine.assumptions.healthy:
         raise unknown_value_error(fake)
-    from torch_fake.engine.unknown_arrays import unknown_array
+    from torch_fake.engine.unknown_arrays import UnknownArray
 
     with real_kernels(), DisableTorchFunction():
         if assumed is not None:
             return assumed.numpy()
         dtype = torch.empty(0, dtype=fake.dtype, device=CPU).numpy().dtype
-    return unknown_array(tuple(fake.shape), dtype, describe_origin(fake))
+    array = UnknownArray(tuple(fake.shape), dtype, describe_origin(fake), flags_of(fake))
+    array.memory.tensors.append(fake._contents)
+    return array
 
 
 def format_number(fake: FakeTensor, spec: str) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 import struct
 from collections.abc import Callable
-from math import isfinite, isnan
 from numbers import Real
 from typing import Any
 
@@ -15,8 +15,10 @@ from torch_fake.engine.arguments import map_instances, tensors_in
 from torch_fake.engine.assumptions import FINITE, Assumptions
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.engine.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
+from torch_fake.engine.unknown_exits import leave
 
-# Where Python strips the class, this NaN is left. Arithmetic keeps its payload, and float16 is wide enough for it.
+# What an unknown leaves as a bare float. Arithmetic keeps its payload, and float16 is wide enough for it.
 MARK_BITS, MARK_MASK = 0x7FFD_5400_0000_0000, 0x7FFF_FFFF_FFFF_FFFF
 MARK: float = struct.unpack("d", struct.pack("Q", MARK_BITS))[0]
 COMPUTED = "a number computed from unknown data"
@@ -26,14 +28,21 @@ _ELEMENTWISE = {
     "add", "sub", "mul", "div", "truediv", "true_divide", "floordiv", "floor_divide", "mod", "remainder", "pow",
     "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "fill", "masked_fill", "clamp", "where",
 }  # fmt: skip
+_KINDS = {"bool": bool, "int": int, "float": float}
 _FROM_A_NUMBER = Origin("an unknown Python number")
 
 
-def is_marked(value: object) -> bool:
+def is_marked(value: Any) -> bool:
     """Whether this is an unknown number, or the NaN that is left of one."""
-    if not isinstance(value, float) or not isnan(value):
+    if type(value) is UnknownNumber:
+        return True
+    if not isinstance(value, float) or value == value:
         return False
     return struct.unpack("Q", struct.pack("d", value))[0] & MARK_MASK == MARK_BITS
+
+
+def is_unknown_array(value: object) -> bool:
+    return isinstance(value, Unknown) and type(value) is not UnknownNumber
 
 
 def current_assumptions() -> Assumptions:
@@ -54,15 +63,23 @@ def _sample(value: Any) -> Any:
     return value.kind(1) if isinstance(value, UnknownNumber) else value
 
 
+def flags_in(value: Any) -> int:
+    """Which infinities and NaNs a number or an unknown array may be."""
+    if isinstance(value, Unknown):
+        return value.special
+    return flags_of_number(value) & NON_FINITE if isinstance(value, float) and not is_marked(value) else 0
+
+
 def _arithmetic(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: UnknownNumber, other: Any) -> Any:
         if not isinstance(other, Real):
             return NotImplemented
         result = function(_sample(other), _sample(self)) if reflected else function(_sample(self), _sample(other))
-        is_settled = function in (operator.add, operator.sub) or isnan(result) if type(result) is float else False
-        if is_settled and not isfinite(result) and not is_marked(result):
+        is_settled = type(result) is float and (function in (operator.add, operator.sub) or result != result)
+        if is_settled and not self.special and flags_in(result):
             return result
-        return UnknownNumber(type(result) if type(result) in (bool, int) else float, self.origin)
+        kind = type(result) if type(result) in (bool, int) else float
+        return UnknownNumber(kind, self.origin, spread(self.special | flags_in(other)))
 
     return method
 
@@ -75,9 +92,11 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     def method(self: UnknownNumber, other: Any) -> Any:
         if not isinstance(other, Real):
             return NotImplemented
-        if other is self or (isinstance(other, float) and not isfinite(other) and not is_marked(other)):
-            current_assumptions().note(FINITE)
-            return function(_sample(self), _sample(other))
+        if other is self or (flags_in(other) and not is_marked(other)):
+            answers = {function(each, each if other is self else other) for each in examples(self.special)}
+            if len(answers) == 1:
+                current_assumptions().note(FINITE)
+                return answers.pop()
         if self.assumed is not None and not is_marked(other):
             return function(self.assumed, other)
         return UnknownNumber(bool, self.origin)
@@ -85,21 +104,30 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     return method
 
 
-class UnknownNumber(float):
-    """A finite bool, int or float. All three are floats underneath, since only a float can hold NaN."""
+class Unknown:
+    """What unknown numbers and unknown arrays have in common. The arrays need numpy, which is optional."""
 
-    __slots__ = ("assumed", "kind", "origin")
-    kind: type
+    __slots__ = ()
     origin: str
-    assumed: int | None
+    special: int  # the infinities and NaNs that the program may have put there, as flags of `non_finite`
 
-    def __new__(cls, kind: type = float, origin: str = COMPUTED) -> UnknownNumber:
-        number = super().__new__(cls, MARK)
-        number.kind, number.origin, number.assumed = kind, origin, None
-        return number
+
+class UnknownNumber(Unknown):
+    """A bool, int or float to `isinstance`, but not to C, which therefore has to ask for the value."""
+
+    __slots__ = ("assumed", "kind", "origin", "special")
+
+    def __init__(self, kind: type | str = float, origin: str = COMPUTED, special: int = 0) -> None:
+        self.kind: type = _KINDS[kind] if isinstance(kind, str) else kind
+        self.origin, self.special = origin, special & NON_FINITE if self.kind is float else 0
+        self.assumed: int | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
 
     def __reduce__(self) -> Any:
-        return UnknownNumber, ()
+        return UnknownNumber, (self.kind.__name__, COMPUTED, self.special)  # `torch.load` would refuse a type
 
     def __deepcopy__(self, memo: object = None) -> UnknownNumber:
         return self
@@ -133,6 +161,21 @@ class UnknownNumber(float):
             self.assumed = int(number)  # a dict compares a key after it has hashed it
         return int(number)
 
+    def __float__(self) -> float:
+        number = current_assumptions().number(whole=self.kind is not float) if self.assumed is None else self.assumed
+        if number is None:
+            leave(self.origin, self.special)
+        return MARK if number is None else float(number)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        from torch_fake.engine.unknown_arrays import UnknownArray
+
+        return UnknownArray((), self.kind, self.origin, self.special).__array__(dtype, copy)
+
+    def __conform__(self, protocol: object) -> float:
+        """For sqlite3."""
+        return float(self)
+
     def __index__(self) -> int:
         operator.index(_sample(self))
         return int(self)
@@ -141,13 +184,13 @@ class UnknownNumber(float):
         return id(self) if self.kind is float else hash(int(self))
 
     def __round__(self, digits: Any = None) -> Any:
-        return UnknownNumber(int if digits is None else self.kind, self.origin)
+        return UnknownNumber(int if digits is None else self.kind, self.origin, self.special)
 
     def __trunc__(self) -> Any:
         return UnknownNumber(int, self.origin)
 
     def __abs__(self) -> Any:
-        return UnknownNumber(float if self.kind is float else int, self.origin)
+        return UnknownNumber(float if self.kind is float else int, self.origin, spread(self.special))
 
     def __invert__(self) -> Any:
         """A bool is taken for numpy's, whose `~` means `not`."""
@@ -158,6 +201,15 @@ class UnknownNumber(float):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def as_integer_ratio(self) -> tuple[int, int]:
+        assumptions = current_assumptions()
+        if (number := assumptions.number(whole=self.kind is not float)) is None:
+            raise needs_value(self.origin, branch=False, assumptions=assumptions)
+        return number.as_integer_ratio()
+
     def is_integer(self) -> Any:
         return self.kind is not float or UnknownNumber(bool, self.origin)
 
@@ -166,11 +218,12 @@ class UnknownNumber(float):
         return self
 
     def astype(self, dtype: Any) -> Any:
-        from torch_fake.engine.unknown_arrays import unknown_array
+        from torch_fake.engine.unknown_arrays import UnknownArray
 
-        return unknown_array((), dtype, self.origin).item()
+        return UnknownArray((), dtype, self.origin, self.special).item()
 
-    tolist = item
+    tolist = conjugate = item
+    real, imag = property(item), 0
     __floor__ = __ceil__ = __trunc__
     __neg__ = __pos__ = __abs__
     __add__, __radd__ = _both_ways(operator.add)
@@ -203,37 +256,63 @@ class UnknownNumber(float):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Elementwise ops need only the number's type. Elsewhere an integer may be a size or an index."""
         name = getattr(func, "__name__", "").strip("_")
+        special = flags_among((args, kwargs))
         if name == "setitem" and isinstance(args[2], cls):
             func(args[0], map_instances(cls, _plain, args[1]), _sample(args[2]))
-            return forget_values(args[0])
+            return forget_values(args[0], special)
         is_elementwise = name in _ELEMENTWISE or (name[:1] in "ri" and name[1:] in _ELEMENTWISE)
         args, kwargs = map_instances(cls, _sample if is_elementwise else _plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if is_elementwise:
-            forget_values(result)
+        if is_elementwise or special:
+            forget_values(result, spread(special))
         return result
 
 
 def literal_of(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """`torch.tensor(data)` and the like, which would take unknown integers for NaN."""
+    """`torch.tensor(data)` and the like, which would need the values of unknown numbers and arrays."""
+    from torch_fake.engine.shared_memory import watch_if_shared  # which builds on this module
+
     if not args or not current_assumptions().healthy or not holds_unknown(args[0]):
-        return make(*args, **options)
-    tensor = make(map_instances(UnknownNumber, _sample, args[0]), *args[1:], **options)
-    forget_values(tensor)
+        return watch_if_shared(make(*args, **options))
+    if is_unknown_array(args[0]):
+        source = args[0].as_tensor()
+        tensor = source.to(options.get("device") or source.device, options.get("dtype") or source.dtype)
+        return tensor.requires_grad_(bool(options.get("requires_grad")))
+    tensor = make(map_instances(Unknown, _stand_in, args[0]), *args[1:], **options)
+    forget_values(tensor, flags_among(args[0]))
     return tensor
 
 
+def _stand_in(unknown: Any) -> Any:
+    return unknown.ones if is_unknown_array(unknown) else _sample(unknown)
+
+
 def holds_unknown(data: Any) -> bool:
-    if not isinstance(data, (list, tuple)):
-        return isinstance(data, UnknownNumber)
-    kinds = set(map(type, data))
-    return UnknownNumber in kinds or (not kinds.isdisjoint((list, tuple)) and any(map(holds_unknown, data)))
+    """Whether this is an unknown number or array, or lists, tuples or dicts with one."""
+    if not isinstance(data, (list, tuple, dict)):
+        return isinstance(data, Unknown)
+    items = data.values() if isinstance(data, dict) else data
+    may_hold = any(issubclass(kind, (Unknown, list, tuple, dict)) for kind in set(map(type, items)))
+    return may_hold and any(map(holds_unknown, items))
 
 
-def forget_values(result: Any) -> None:
+def flags_among(data: Any) -> int:
+    if not isinstance(data, (list, tuple, dict)):
+        return flags_in(data)
+    return functools.reduce(operator.or_, map(flags_among, data.values() if isinstance(data, dict) else data), 0)
+
+
+def forget_values(result: Any, special: int = 0) -> None:
+    from torch_fake.engine.shared_memory import SharedMemory
+
     for tensor in tensors_in((result,)):
         if hasattr(tensor, "_contents"):
+            was_shared = tensor._contents.value is not None and tensor._contents.value.shared
             tensor._contents.forget(_FROM_A_NUMBER)
+            add_flags(tensor._contents, special)
+            for observer in tensor._meta.engine.observers if was_shared else ():
+                if isinstance(observer, SharedMemory):
+                    observer.after_write(tensor)
 
 
 def _plain(number: UnknownNumber) -> Any:

@@ -3,37 +3,101 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from torch_fake.engine import patches
+from torch_fake.engine.frames import drop_own_frame
 from torch_fake.engine.imports import when_imported
+from torch_fake.engine.non_finite import NON_FINITE
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
+from torch_fake.engine.unknown_exits import Exits
+from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, flags_in, is_marked
 
-_LISTED_FIRST = (Iterator, ValuesView, deque)
-_ON_TENSORS: dict[Any, Callable[..., Any]] = {min: torch.minimum, max: torch.maximum}
+_NOTHING = object()
 
 
-def unless_unknown(function: Any) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], _LISTED_FIRST):
-            args = (list(args[0]),)
-        values = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
-        if "key" in kwargs or not any(map(_is_unknown, values)) or not all(map(_is_number, values)):
-            return function(*args, **kwargs)
-        if any(isinstance(value, FakeTensor) for value in values):
-            is_open = function in _ON_TENSORS and current_assumptions().healthy
-            return _of_tensors(_ON_TENSORS[function], values) if is_open else function(*args, **kwargs)
-        kinds = {getattr(value, "kind", type(value)) for value in values}
-        kind = int if kinds == {int} and function in (min, max, sorted) else float
-        return [UnknownNumber(kind) for _ in values] if function is sorted else UnknownNumber(kind)
+def extreme_of_two(function: Any, first: Any, second: Any) -> Any:
+    """`function` is whatever the program calls `min` or `max`."""
+    one, other = type(first), type(second)
+    if (one is int or (one is float and first == first)) and (other is int or (other is float and second == second)):
+        return function(first, second)
+    try:
+        if (function is not min and function is not max) or not _are_open((first, second)):
+            return function(first, second)
+        return _extreme_of_unknown(function, (first, second))
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
 
-    return call
+
+def _extreme_of_unknown(function: Any, pair: tuple[Any, Any]) -> Any:
+    if any(isinstance(value, FakeTensor) for value in pair):
+        choose = torch.minimum if function is min else torch.maximum
+        return _of_tensors(choose, pair) if current_assumptions().healthy else function(pair)
+    if any(flags_in(value) and not is_marked(value) for value in pair) and not any(map(_special, pair)):
+        return function(map(_marked_as_unknown, pair))  # an infinity settles it, as in `min(best, loss)`
+    return _unknown_like(pair)
+
+
+def extreme(function: Any, /, *args: Any, **options: Any) -> Any:
+    """Reads an iterator one item at a time, and compares in the same order, as the builtin does."""
+    try:
+        if (function is not min and function is not max) or not args or (options and len(args) > 1):
+            return function(*args, **options)
+        values = args[0] if len(args) == 1 else args
+        if type(values) in (list, tuple, range, str, set) and not _may_hold_unknown(values):
+            return function(values, **options)
+        items = iter(values)
+        if (best := next(items, _NOTHING)) is _NOTHING:
+            return function((), **options)
+        for item in items:
+            best = extreme_of_two(function, best, item)
+        return best
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
+
+
+def in_order(function: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        if function is not sorted or len(args) != 1:
+            return function(*args, **options)
+        values = list(args[0])
+        if _may_hold_unknown(values) and _are_open(values) and not any(isinstance(v, FakeTensor) for v in values):
+            model = _unknown_like(values)
+            return [UnknownNumber(model.kind, model.origin, model.special) for _ in values]
+        return sorted(values, **options)
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
+
+
+def _may_hold_unknown(values: Any) -> bool:
+    kinds = () if type(values) in (range, str) else set(map(type, values))
+    suspects = (UnknownNumber, FakeTensor, float) if Exits.any_unfollowed else (UnknownNumber, FakeTensor)
+    return any(issubclass(kind, suspects) for kind in kinds)
+
+
+def _are_open(values: Sequence[Any]) -> bool:
+    return any(map(_is_unknown, values)) and all(map(_is_number, values))
+
+
+def _marked_as_unknown(value: Any) -> Any:
+    return UnknownNumber() if type(value) is not UnknownNumber and is_marked(value) else value
+
+
+def _special(value: Any) -> int:
+    return getattr(value, "special", Exits.unfollowed_special) if is_marked(value) else 0
+
+
+def _unknown_like(values: Sequence[Any]) -> UnknownNumber:
+    kind = int if all(isinstance(value, int) for value in values) else float
+    special = functools.reduce(int.__or__, (flags_in(value) | _special(value) for value in values))
+    return UnknownNumber(kind, special=special & NON_FINITE)
 
 
 def _is_unknown(value: Any) -> bool:
@@ -57,4 +121,4 @@ def _of_tensors(choose: Callable[..., Any], values: Sequence[Any]) -> Any:
 @when_imported("transformers.optimization")
 def _adapt_adafactor(module: ModuleType) -> None:
     """It keeps each step size above a floor with Python's own `max`."""
-    patches.assign(module, "max", lambda original: unless_unknown(max))
+    patches.assign(module, "max", lambda original: functools.partial(extreme, max))

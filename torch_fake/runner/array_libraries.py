@@ -10,7 +10,7 @@ from typing import Any
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions
+from torch_fake.engine.unknown_numbers import Unknown, UnknownNumber, current_assumptions, is_unknown_array
 from torch_fake.runner.restoring import for_numpy
 
 _SAME_LABELS = "unknown predictions are among the true labels"
@@ -32,8 +32,7 @@ def is_unknown(data: Any) -> bool:
     if isinstance(data, FakeTensor):
         return data._contents.value is None
     first = data[0] if isinstance(data, (list, tuple)) and data else None
-    is_marked = type(for_numpy(data)).__name__ in ("UnknownNumber", "UnknownArray")  # by name: numpy is optional
-    return is_marked or (first is not None and is_unknown(first))
+    return isinstance(for_numpy(data), Unknown) or (first is not None and is_unknown(first))
 
 
 def _score(original: Any, *args: Any, **options: Any) -> Any:
@@ -88,19 +87,12 @@ def _adapt_matching(module: ModuleType) -> None:
 
 def _draw(original: Any, *args: Any, **options: Any) -> Any:
     """matplotlib leaves out NaN, and so all that is unknown."""
-    import numpy as np
-
-    from torch_fake.engine.unknown_arrays import UnknownArray
-
     if original.__name__ in _DISTRIBUTIONS and len(args) > 1 and is_unknown(args[1]):
         return original(args[0], [], *args[2:], **options)
 
     def plain(value: Any) -> Any:
-        return (
-            np.asarray(_as_numbers(value))
-            if isinstance(value, (UnknownArray, FakeTensor)) and is_unknown(value)
-            else value
-        )
+        numbers = _as_numbers(value)
+        return numbers.placeholders(float) if is_unknown_array(numbers) else value
 
     return original(*map(plain, args), **{name: plain(value) for name, value in options.items()})
 

@@ -11,15 +11,15 @@ from types import CodeType, ModuleType
 
 from torch_fake.engine.activation import this_thread
 from torch_fake.engine.frames import is_user_file
-from torch_fake.runner.rewriting import rewritten, stripping_lines
+from torch_fake.engine.unknown_exits import ARRAY_LIBRARIES, DISPLAYS, report_unclaimed
+from torch_fake.runner import bytecode_readers  # noqa: F401
+from torch_fake.runner.library_code import with_rewritten_functions
+from torch_fake.runner.rewriting import rewritten
 from torch_fake.sandbox.membership import current, using
 from torch_fake.sandbox.policy import is_within
 
-# These only write numbers down or draw them, where NaN is what is wanted, or have an adapter at their entrance.
-_LEFT_AS_THEY_ARE = {
-    "numpy", "pandas", "scipy", "sklearn", "pyarrow", "matplotlib", "mpl_toolkits", "seaborn", "plotly", "PIL",
-    "tensorboard", "tensorboardX", "google", "wandb", "mlflow", "yaml", "tqdm", "sympy", "mpmath", "triton",
-}  # fmt: skip
+# Following unknown numbers through these would cost much at import, and would not get far.
+_LEFT_AS_THEY_ARE = {*ARRAY_LIBRARIES, *DISPLAYS, "PIL", "sympy", "mpmath", "triton", "numba"}
 
 
 class UserLoader(SourceFileLoader):
@@ -32,9 +32,8 @@ class UserLoader(SourceFileLoader):
 
 class _LibraryLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
-        source = self.get_data(self.path)
-        lines = stripping_lines(source)
-        return rewritten(source, self.path, lines) if lines else super().get_code(fullname)
+        code = super().get_code(fullname)
+        return code and with_rewritten_functions(code, lambda: self.get_data(self.path))
 
 
 class _Finder:
@@ -79,3 +78,4 @@ def loading_for_the_run(*folders: str) -> Iterator[None]:
         yield
     finally:
         sys.meta_path.remove(finder)
+        report_unclaimed()

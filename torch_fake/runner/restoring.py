@@ -1,30 +1,65 @@
-"""What rewritten code calls, to put the marker back on the NaN that Python or numpy has left of an unknown number."""
+"""What rewritten code calls, to make a result unknown again once Python or numpy has made it a plain number."""
 
 from __future__ import annotations
 
 import math
 import re
-import statistics
+import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from torch_fake.engine.arguments import map_instances
+from torch_fake.engine.frames import drop_own_frame
+from torch_fake.engine.non_finite import spread
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, holds_unknown, is_marked
-from torch_fake.integrations.extremes import unless_unknown
+from torch_fake.engine.unknown_exits import Exit, Exits, claim
+from torch_fake.engine.unknown_numbers import (
+    Unknown,
+    UnknownNumber,
+    current_assumptions,
+    forget_values,
+    holds_unknown,
+    is_marked,
+    is_unknown_array,
+)
+from torch_fake.integrations.extremes import extreme, extreme_of_two, in_order
 
+_awaited = Exits.awaited
 _CONVERSION = re.compile(r"%(\([^)]*\))?([-#0 +]*)(\d*)(?:\.\d*)?[hlL]?([a-zA-Z%])")
 
 
 def restore(value: Any) -> Any:
     kind = type(value)
     if kind is float:
-        return UnknownNumber() if value != value and is_marked(value) else value
+        return UnknownNumber(special=Exits.unfollowed_special) if value != value and is_marked(value) else value
     if kind.__module__ == "numpy":
         from torch_fake.engine.unknown_arrays import restore_mark
 
         return restore_mark(value)
+    return value
+
+
+def result(value: Any, marker: str) -> Any:
+    """Takes the result of a followed call. `marker` is there for `unknown_exits` to find in the bytecode."""
+    if _awaited and (exit := claim(sys._getframe(1))) is not None:
+        return _made_unknown(value, exit)
+    return restore(value) if Exits.any_unfollowed else value
+
+
+def _made_unknown(value: Any, exit: Exit) -> Any:
+    special = spread(exit.special)
+    if type(value) in (bool, int, float):
+        return UnknownNumber(type(value), exit.origin, special)
+    if type(value) in (list, tuple):
+        return type(value)([_made_unknown(each, exit) for each in value])
+    if isinstance(value, FakeTensor):
+        forget_values(value, special)
+    elif type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":
+        from torch_fake.engine.unknown_arrays import as_unknown
+
+        return as_unknown(value, exit.origin, special)
+    elif not isinstance(value, Unknown):
+        exit.report()  # the call has put it somewhere else
     return value
 
 
@@ -41,24 +76,32 @@ def for_numpy(value: Any) -> Any:
     """numpy would strip a list of unknown numbers before anything of ours is called: its `argmin` would be 0."""
     numbers = list(value) if isinstance(value, deque) else value
     if not isinstance(numbers, (list, tuple)) or not holds_unknown(numbers):
-        return operand(value)
+        return operand(value) if Exits.any_unfollowed else value
     from torch_fake.engine.unknown_arrays import array_of_list
 
     return array_of_list(numbers)
 
 
 def _read(value: Any) -> Any:
-    is_unknown_array = type(value).__name__ == "UnknownArray"  # by name, since numpy is optional
-    return restore(value.item() if (is_unknown_array or isinstance(value, FakeTensor)) and value.ndim == 0 else value)
+    is_single = (is_unknown_array(value) or isinstance(value, FakeTensor)) and value.ndim == 0
+    return restore(value.item() if is_single else value)
 
 
-def percent(template: str, values: Any) -> str:
-    template, values = with_question_marks(template, values)
-    return template % values
+def percent(template: Any, values: Any) -> Any:
+    if type(template) is str:
+        template, values = with_question_marks(template, values)
+    try:
+        return template % values
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
 
 
 def with_question_marks(template: str, values: Any) -> tuple[str, Any]:
     """A `%` template and its values, with each unknown number formatted as the text `?`."""
+    given = values if type(values) is tuple else (values,)
+    if all(type(each) in (int, str) or (type(each) is float and each == each) for each in given):
+        return template, values
     if "*" in template and re.search(r"%[-#0 +.\d]*\*", template):
         return template, values
     by_name = isinstance(values, Mapping)
@@ -81,46 +124,36 @@ def with_question_marks(template: str, values: Any) -> tuple[str, Any]:
     return (changed, items if isinstance(items, dict) else tuple(items)) if marked else (template, values)
 
 
-def _to_int(*args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs:
-        return int(*args, **kwargs)
-    value = _read(args[0])
-    is_open = isinstance(value, UnknownNumber) and not current_assumptions().covers_line()
-    return math.trunc(value) if is_open else int(value)
+def to_int(function: Any, value: Any) -> Any:
+    kind = type(value)
+    try:
+        if kind is int or kind is str or (kind is float and value == value) or function is not int:
+            return function(value)
+        value = _read(value)
+        is_open = isinstance(value, UnknownNumber) and not current_assumptions().covers_line()
+        return math.trunc(value) if is_open else int(value)
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
 
 
-def _map(function: Any, *iterables: Any, **options: Any) -> Any:
-    is_stripping = function is float or getattr(function, "__module__", None) in ("math", "numpy")
-    results = map(tolerant(function), *iterables, **options)
-    return map(restore, results) if is_stripping else results
+def mapped(function: Any, /, *args: Any, **options: Any) -> Any:
+    if function is map and len(args) == 2 and (args[0] is float or args[0] is int):
+        return map(_CONVERTERS[args[0]], args[1], **options)
+    return function(*args, **options)
 
 
-def _keeping_the_mark(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args = map_instances((float, FakeTensor), _read, args)
-        result = function(*args, **kwargs)
-        return (
-            map_instances((int, float), lambda each: UnknownNumber(type(each)), result)
-            if holds_unknown(args)
-            else result
-        )
-
-    return call
+def _to_float(value: Any) -> Any:
+    if not isinstance(value, (Unknown, FakeTensor)) or current_assumptions().covers_line():
+        return restore(float(value))
+    number = value.item()
+    return UnknownNumber(float, number.origin, number.special) if isinstance(number, Unknown) else float(number)
 
 
-_STATISTICS = ("mean", "median", "stdev", "pstdev", "variance", "pvariance")
-_COMPARING = (min, max, sorted, *(getattr(statistics, name) for name in _STATISTICS))
-_LOSING_THE_MARK = (math.atan2, math.copysign, math.dist, math.frexp, math.hypot, math.isclose)
-_TOLERANT: dict[Any, Callable[..., Any]] = {
-    int: _to_int,
-    map: _map,
-    **{each: unless_unknown(each) for each in _COMPARING},
-    **{each: _keeping_the_mark(each) for each in _LOSING_THE_MARK},
-}
-_TOLERANT_BY_ID = {id(function): stand_in for function, stand_in in _TOLERANT.items()}  # a callee may be unhashable
-TOLERANT_NAMES = {function.__name__ for function in _TOLERANT}
+_CONVERTERS = {float: _to_float, int: lambda value: to_int(int, value)}
 
 
-def tolerant(function: Any) -> Any:
-    """In place of a function that would refuse an unknown number, or answer as for NaN, one that gives another."""
-    return _TOLERANT_BY_ID.get(id(function), function)
+class Helpers(Exits):
+    result, operand, for_numpy, percent = result, operand, for_numpy, percent
+    to_int, mapped = to_int, mapped
+    extreme, extreme_of_two, in_order = extreme, extreme_of_two, in_order

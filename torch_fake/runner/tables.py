@@ -1,13 +1,23 @@
-"""pandas holds an unknown number as NaN, and would skip it as missing."""
+"""pandas and pyarrow hold an unknown number as a marked NaN, which pandas would skip as missing."""
 
 from __future__ import annotations
 
 from types import ModuleType
 from typing import Any
 
+from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
-from torch_fake.engine.unknown_numbers import COMPUTED, MARK, UnknownNumber, current_assumptions, needs_value
+from torch_fake.engine.unknown_numbers import (
+    COMPUTED,
+    MARK,
+    Unknown,
+    UnknownNumber,
+    current_assumptions,
+    holds_unknown,
+    is_unknown_array,
+    needs_value,
+)
 
 _SUMMARIES = (
     "mean", "median", "sum", "prod", "min", "max", "std", "var", "sem", "quantile", "cumsum", "cummin", "cummax",
@@ -19,6 +29,21 @@ _NEED_VALUES = (
     "unique", "nunique", "mode", "drop_duplicates",
 )  # fmt: skip
 _COLUMNS_AT = {"sort_values": (0, "by"), "nlargest": (1, "columns"), "nsmallest": (1, "columns")}
+
+
+def _bare(unknown: Any) -> Any:
+    if is_unknown_array(unknown):
+        return unknown.bare(may_follow=False).copy()
+    return (
+        unknown.kind(unknown) if current_assumptions().covers_line() and unknown.kind is not float else float(unknown)
+    )
+
+
+def _with_bare_data(original: Any, *args: Any, **options: Any) -> Any:
+    """Their native code takes only true floats and arrays for numbers, and never asks an object for its value."""
+    if current_assumptions().last_reads and holds_unknown((args, options)):
+        args, options = map_instances(Unknown, _bare, (args, options))
+    return original(*args, **options)
 
 
 def _is_marked(table: Any) -> bool:
@@ -86,4 +111,12 @@ def _adapt_pandas(pandas: ModuleType) -> None:
         replaces(kind, *(name for name in _SUMMARIES if hasattr(kind, name)))(_summarise)
     for kind in (pandas.Series, pandas.DataFrame):
         replaces(kind, *(name for name in _NEED_VALUES if hasattr(kind, name)))(_with_values)
+        replaces(kind, "__init__", "__setitem__")(_with_bare_data)
+    replaces(pandas.core.indexing._LocationIndexer, "__setitem__")(_with_bare_data)
     replaces(pandas.core.dtypes.missing, "_isna_array")(_is_missing)
+
+
+@when_imported("pyarrow")
+def _adapt_pyarrow(pyarrow: ModuleType) -> None:
+    for owner in (pyarrow, pyarrow.lib):
+        replaces(owner, "array", "scalar")(_with_bare_data)
