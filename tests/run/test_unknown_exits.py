@@ -30,6 +30,8 @@ FOLLOWED = [
     "v = json.loads(json.dumps({'a': [n]}, indent=1))['a'][0]",
     "v = torch.as_tensor(a, device='cuda')[0]",
     "v = (torch.zeros(3) + a)[0]",
+    "v = torch.FloatTensor(a)[0] + torch.LongTensor([n])[0]",
+    "v = np.array([x], dtype=object)[0]",
 ]
 NOT_FOLLOWED = [
     "v = struct.unpack('d', struct.pack('d', x))[0]",
@@ -158,6 +160,13 @@ print(sqlite3.connect(":memory:").execute("select ?", (x,)).fetchone())
     ran, listed = notes(run, SETUP + source)
     assert ran.out == "True\n3\n(None,)\n"
     assert [re.search(r"train.py:(\d)=VALUE", str(note))[1] for note in listed] == ["4", "5", "6"]
+
+
+def test_native_code_that_refuses_an_unknown_array_gets_a_placeholder_and_is_named(run):
+    pytest.importorskip("cv2")
+    source = SETUP + "import cv2; print(cv2.resize(a, (2, 2)).tolist())"
+    assert "--assume train.py:3=VALUE" in run(source).err
+    assert run(source, "--assume", "train.py:3=1").out == "[[1.0, 1.0], [1.0, 1.0]]\n"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])

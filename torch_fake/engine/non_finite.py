@@ -141,12 +141,8 @@ class NonFiniteTracker(Observer):
         def hook(args: Args, kwargs: Kwargs, result: Any) -> None:
             for at in positions:
                 contents = args[at]._contents
-                if (
-                    contents.value is not None
-                    or getattr(contents, "special", 0)
-                    or has_mask
-                    or (scales and 0 in args[1:])
-                ):
+                special: int = getattr(contents, "special", 0)
+                if special or contents.value is not None or has_mask or (scales and 0 in args[1:]):
                     return _follow(op, op.family, args, kwargs, _targets(op, args, kwargs, result))
 
         return hook

@@ -284,6 +284,8 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
     def __init__(self, shape: tuple[int, ...], dtype: Any, origin: str = COMPUTED, special: int = 0) -> None:
         self.ones, self.origin = np.broadcast_to(np.ones((), dtype), shape), origin
         self.memory = _Memory(special if self.ones.dtype.kind in "fc" else special & ZERO)
+        if not Exits.any_made:
+            Exits.any_made = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -298,7 +300,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
         """A real array that is not to be written to, of assumed values or else of placeholders."""
         wanted = self.dtype if dtype is None else np.dtype(dtype)
         if wanted.kind == "O":
-            return np.array(self.tolist(), object)
+            return np.fromiter(self.flatten(), object, self.size).reshape(self.shape)
         if self.marked is not None:
             leave(self.origin, self.special, may_follow=may_follow)
             return self.marked.astype(wanted, copy=False)

@@ -51,6 +51,7 @@ class Exit(NamedTuple):
 class Exits:
     """State of the process, on a class because rewritten code reads it in its loops."""
 
+    any_made = False  # some unknown number or array has been made
     any_unfollowed = False  # marked NaNs may now be anywhere
     unfollowed_special = 0
     awaited: ClassVar[dict[tuple[int, int], Exit]] = {}  # by frame and call, until the call returns

@@ -16,7 +16,7 @@ from torch_fake.engine.assumptions import FINITE, Assumptions
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.errors import DataDependentOutputException, explain
 from torch_fake.engine.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
-from torch_fake.engine.unknown_exits import leave
+from torch_fake.engine.unknown_exits import Exits, leave
 
 # What an unknown leaves as a bare float. Arithmetic keeps its payload, and float16 is wide enough for it.
 MARK_BITS, MARK_MASK = 0x7FFD_5400_0000_0000, 0x7FFF_FFFF_FFFF_FFFF
@@ -121,6 +121,8 @@ class UnknownNumber(Unknown):
         self.kind: type = _KINDS[kind] if isinstance(kind, str) else kind
         self.origin, self.special = origin, special & NON_FINITE if self.kind is float else 0
         self.assumed: int | None = None
+        if not Exits.any_made:  # each write to a class empties the interpreter's caches for it
+            Exits.any_made = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -278,13 +280,17 @@ def literal_of(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
         source = args[0].as_tensor()
         tensor = source.to(options.get("device") or source.device, options.get("dtype") or source.dtype)
         return tensor.requires_grad_(bool(options.get("requires_grad")))
-    tensor = make(map_instances(Unknown, _stand_in, args[0]), *args[1:], **options)
-    forget_values(tensor, flags_among(args[0]))
+    return tensor_of_unknowns(make, *args, **options)
+
+
+def tensor_of_unknowns(make: Callable[..., Any], data: Any, /, *args: Any, **options: Any) -> Any:
+    tensor = make(map_instances(Unknown, _stand_in, data), *args, **options)
+    forget_values(tensor, flags_among(data))
     return tensor
 
 
 def _stand_in(unknown: Any) -> Any:
-    return unknown.ones if is_unknown_array(unknown) else _sample(unknown)
+    return unknown.ones.copy() if is_unknown_array(unknown) else _sample(unknown)
 
 
 def holds_unknown(data: Any) -> bool:
@@ -300,6 +306,19 @@ def flags_among(data: Any) -> int:
     if not isinstance(data, (list, tuple, dict)):
         return flags_in(data)
     return functools.reduce(operator.or_, map(flags_among, data.values() if isinstance(data, dict) else data), 0)
+
+
+def with_bare_data(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """For native code that takes only true numbers and arrays, and never asks an object for its value."""
+    if Exits.any_made and holds_unknown((args, options)):
+        args, options = map_instances(Unknown, _bare, (args, options))
+    return function(*args, **options)
+
+
+def _bare(unknown: Any) -> Any:
+    if is_unknown_array(unknown):
+        return unknown.bare(unknown.dtype if unknown.itemsize == 1 else None, may_follow=False).copy()
+    return unknown.kind(unknown) if current_assumptions().covers_line() else float(unknown)
 
 
 def forget_values(result: Any, special: int = 0) -> None:

@@ -19,10 +19,9 @@ from types import CodeType, FunctionType
 
 from torch_fake.runner.rewriting import NUMERIC_MODULES, compile_rewritten, without_collecting
 
-_LOAD_GLOBAL, _LOAD_CONST, _IMPORT_NAME, _IMPORT_FROM, _STORE_NAME, _EXTENDED_ARG = (
-    dis.opmap[name]
-    for name in ("LOAD_GLOBAL", "LOAD_CONST", "IMPORT_NAME", "IMPORT_FROM", "STORE_NAME", "EXTENDED_ARG")
-)
+_LOAD_GLOBAL, _LOAD_CONST, _LOAD_ATTR = dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_CONST"], dis.opmap["LOAD_ATTR"]
+_IMPORT_NAME, _IMPORT_FROM, _STORE_NAME = dis.opmap["IMPORT_NAME"], dis.opmap["IMPORT_FROM"], dis.opmap["STORE_NAME"]
+_STARTS_A_CALL = dis.opmap.get("PUSH_NULL"), dis.opmap.get("LOAD_METHOD")
 _IDENTITY = ("co_name", "co_qualname", "co_firstlineno", "co_freevars", "co_varnames", "co_flags")
 _MARKS_CALLEES = sys.version_info >= (3, 11)  # in the lowest bit of LOAD_GLOBAL's argument
 
@@ -68,7 +67,7 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, int]]:
     """Opcodes and arguments, many times as fast as `dis` gives them. Opcode 0 is an inline cache."""
     raw, high = code.co_code, 0
     for opcode, argument in zip(raw[::2], raw[1::2], strict=True):
-        if opcode == _EXTENDED_ARG:
+        if opcode == dis.EXTENDED_ARG:
             high = (high | argument) << 8
         elif opcode:
             yield opcode, high | argument
@@ -94,14 +93,17 @@ def _may_strip(code: CodeType, imported: dict[str, str]) -> bool:
     names = code.co_names
     if "float" not in names and imported.keys().isdisjoint(names) and "numpy" not in names and "math" not in names:
         return False
-    follows_float = False
-    for opcode, argument in _instructions(code):
-        if follows_float and opcode != _LOAD_CONST:
+    instructions = list(_instructions(code))
+    for at, (opcode, argument) in enumerate(instructions):
+        if opcode == _IMPORT_NAME and names[argument] in NUMERIC_MODULES:
             return True
         name = names[argument >> _MARKS_CALLEES] if opcode == _LOAD_GLOBAL else ""
-        if name in imported or (opcode == _IMPORT_NAME and names[argument] in NUMERIC_MODULES):
+        if name != "float" and name not in imported:
+            continue
+        following = next(each for each, _ in instructions[at + 1 :] if each != _LOAD_ATTR)
+        is_called = not _MARKS_CALLEES or argument & 1 or following in _STARTS_A_CALL or "map" in names
+        if is_called and (name != "float" or following != _LOAD_CONST):
             return True
-        follows_float = name == "float" and bool(argument & 1 or not _MARKS_CALLEES or "map" in names)
     return False
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import sys
 from collections import deque
 from collections.abc import Mapping
+from types import FunctionType, MethodType, WrapperDescriptorType
 from typing import Any
 
+import torch
+
+from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.frames import drop_own_frame
 from torch_fake.engine.non_finite import spread
 from torch_fake.engine.tensor import FakeTensor
@@ -21,6 +26,8 @@ from torch_fake.engine.unknown_numbers import (
     holds_unknown,
     is_marked,
     is_unknown_array,
+    tensor_of_unknowns,
+    with_bare_data,
 )
 from torch_fake.integrations.extremes import extreme, extreme_of_two, in_order
 
@@ -80,6 +87,36 @@ def for_numpy(value: Any) -> Any:
     from torch_fake.engine.unknown_arrays import array_of_list
 
     return array_of_list(numbers)
+
+
+def foreign(callee: Any) -> Any:
+    """Another package's callable. If it is native, it gets placeholders for the unknowns that it refuses."""
+    if type(callee) in (FunctionType, MethodType):
+        return callee
+    if callee is torch.Tensor or isinstance(callee, type(torch.FloatTensor)):
+        return functools.partial(_construct, callee)
+    is_written_in_c = isinstance(callable(callee) and type(callee).__call__, WrapperDescriptorType)
+    is_native = is_written_in_c and not isinstance(callee, (type, functools.partial))
+    return functools.partial(_call_native, callee) if is_native else callee
+
+
+def _construct(kind: Any, /, *args: Any, **options: Any) -> Any:
+    has_data = len(args) == 1 and not isinstance(args[0], UnknownNumber) and holds_unknown(args[0])
+    try:
+        return tensor_of_unknowns(kind, *args, **options) if has_data else kind(*args, **options)
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
+
+
+def _call_native(function: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return function(*args, **options)
+    except BaseException as error:
+        if isinstance(error, FakeTensorError) or not isinstance(error, Exception) or not holds_unknown((args, options)):
+            drop_own_frame(error)
+            raise
+    return with_bare_data(function, *args, **options)
 
 
 def _read(value: Any) -> Any:
@@ -144,10 +181,12 @@ def mapped(function: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _to_float(value: Any) -> Any:
-    if not isinstance(value, (Unknown, FakeTensor)) or current_assumptions().covers_line():
+    if not hasattr(value, "item") or current_assumptions().covers_line():
         return restore(float(value))
     number = value.item()
-    return UnknownNumber(float, number.origin, number.special) if isinstance(number, Unknown) else float(number)
+    return (
+        UnknownNumber(float, number.origin, number.special) if isinstance(number, Unknown) else restore(float(number))
+    )
 
 
 _CONVERTERS = {float: _to_float, int: lambda value: to_int(int, value)}
@@ -155,5 +194,5 @@ _CONVERTERS = {float: _to_float, int: lambda value: to_int(int, value)}
 
 class Helpers(Exits):
     result, operand, for_numpy, percent = result, operand, for_numpy, percent
-    to_int, mapped = to_int, mapped
+    to_int, mapped, foreign = to_int, mapped, foreign
     extreme, extreme_of_two, in_order = extreme, extreme_of_two, in_order

@@ -1,6 +1,6 @@
 """Follows unknown numbers through the calls that Python makes return plain ones, such as `float(loss)`.
 
-The syntax tree passes the results of those calls through `restoring`. No other call is touched, and lines, columns,
+The syntax tree passes the results of those calls through `restoring`. Lines, columns,
 frames and names stay as they were. Nothing rests on finding them all: what is not followed is named in the notes.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import gc
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType
@@ -22,6 +23,7 @@ NUMERIC_MODULES = ("math", "numpy")
 
 # The code holds the helpers as a constant, so it needs no name, and works in any process that it is pickled to.
 _PLACEHOLDER = "<the helpers of torch_fake>"
+_USUAL_NAMES = {"math": "math", "numpy": "numpy", "np": "numpy", "torch": "torch"}  # which `import *` may bring
 _BUILTINS = {"int": "to_int", "min": "extreme", "max": "extreme", "sorted": "in_order", "map": "mapped"}
 _RANKING_METHODS = {"argmin", "argmax", "argsort", "min", "max", "any", "all", "nonzero", "astype", "tolist", "mean"}
 _SIZED_BY_VALUES = (SIZE_DEPENDS_ON_VALUES | NEEDS_ALL_VALUES) - {"where"}
@@ -33,7 +35,7 @@ def rewritten(source: bytes, path: str) -> CodeType:
     with without_collecting():
         tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         try:
-            return compile_rewritten(tree, path, {})
+            return compile_rewritten(tree, path, _USUAL_NAMES)
         except RecursionError:  # generated code, nested too deeply for a visitor
             return compile(source, path, "exec", dont_inherit=True)
 
@@ -74,11 +76,11 @@ def _followed(call: ast.Call) -> ast.expr:
     return _through("result", call, ast.copy_location(ast.Constant(FOLLOWED), call), at=call)
 
 
-def _once_marks_are_loose(careful: ast.expr, plain: ast.expr) -> ast.expr:
-    """Until then, a loop pays only for reading the flag."""
+def _once(flag: str, careful: ast.expr, plain: ast.expr) -> ast.expr:
+    """Until the flag of `Exits` is set, a loop pays only for reading it."""
     if any(isinstance(each, _NOT_REPEATABLE) for each in ast.walk(plain)):
         return careful
-    return ast.copy_location(ast.IfExp(_helper("any_unfollowed", plain), careful, plain), plain)
+    return ast.copy_location(ast.IfExp(_helper(flag, plain), careful, plain), plain)
 
 
 def _operand(node: ast.expr) -> ast.expr:
@@ -94,6 +96,11 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(statement, (ast.Import, ast.ImportFrom)):
                 self.visit(statement)
         return self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_Name = visit_Constant  # they are most of a tree, and hold nothing to visit
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
         self.imported.update({alias.asname or alias.name: alias.name for alias in node.names})
@@ -116,8 +123,11 @@ class _Rewriter(ast.NodeTransformer):
         callee, takes_literals = node.func, all(isinstance(each, ast.Constant) for each in node.args)
         if module in NUMERIC_MODULES:
             return node if takes_literals else self._numeric_call(node, module, name)
-        if isinstance(callee, ast.Attribute) and name in _RANKING_METHODS:
-            callee.value = _once_marks_are_loose(_operand(callee.value), callee.value)
+        if isinstance(callee, ast.Attribute) and module != "torch" and name in _RANKING_METHODS:
+            callee.value = _once("any_unfollowed", _operand(callee.value), callee.value)
+        is_foreign = name.endswith("Tensor") if module == "torch" else module not in sys.stdlib_module_names
+        if is_foreign and module and not takes_literals:
+            node.func = _once("any_made", _through("foreign", callee, at=callee), callee)
         if module != "builtins" or not isinstance(callee, ast.Name) or takes_literals:
             return node
         if name == "float":
@@ -145,7 +155,7 @@ class _Rewriter(ast.NodeTransformer):
         if any(isinstance(op, (ast.Is, ast.IsNot, ast.In, ast.NotIn)) for op in node.ops):
             return node
         careful = ast.Compare(_operand(node.left), node.ops, list(map(_operand, node.comparators)))
-        return _once_marks_are_loose(ast.copy_location(careful, node), node)
+        return _once("any_unfollowed", ast.copy_location(careful, node), node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)

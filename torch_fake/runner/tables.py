@@ -5,7 +5,6 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.unknown_numbers import (
@@ -14,9 +13,8 @@ from torch_fake.engine.unknown_numbers import (
     Unknown,
     UnknownNumber,
     current_assumptions,
-    holds_unknown,
-    is_unknown_array,
     needs_value,
+    with_bare_data,
 )
 
 _SUMMARIES = (
@@ -31,26 +29,11 @@ _NEED_VALUES = (
 _COLUMNS_AT = {"sort_values": (0, "by"), "nlargest": (1, "columns"), "nsmallest": (1, "columns")}
 
 
-def _bare(unknown: Any) -> Any:
-    if is_unknown_array(unknown):
-        return unknown.bare(may_follow=False).copy()
-    return (
-        unknown.kind(unknown) if current_assumptions().covers_line() and unknown.kind is not float else float(unknown)
-    )
-
-
-def _with_bare_data(original: Any, *args: Any, **options: Any) -> Any:
-    """Their native code takes only true floats and arrays for numbers, and never asks an object for its value."""
-    if current_assumptions().last_reads and holds_unknown((args, options)):
-        args, options = map_instances(Unknown, _bare, (args, options))
-    return original(*args, **options)
-
-
 def _is_marked(table: Any) -> bool:
     from torch_fake.engine.unknown_arrays import is_marked_in_part
 
     blocks = getattr(getattr(table, "_mgr", None), "blocks", ())  # far quicker than a look at each column
-    return isinstance(table, UnknownNumber) or any(is_marked_in_part(block.values) for block in blocks)
+    return isinstance(table, Unknown) or any(is_marked_in_part(block.values) for block in blocks)
 
 
 def _summarise(original: Any, source: Any, *args: Any, **options: Any) -> Any:
@@ -89,7 +72,7 @@ def _used(method: Any, table: Any, args: Any, options: dict[str, Any]) -> Any:
 def _filled(table: Any, number: float) -> Any:
     from torch_fake.engine.unknown_arrays import marks_in
 
-    if isinstance(table, UnknownNumber):
+    if isinstance(table, Unknown):
         return number
     if table.ndim == 2:
         return table.apply(lambda column: _filled(column, number) if _is_marked(column) else column)
@@ -111,12 +94,12 @@ def _adapt_pandas(pandas: ModuleType) -> None:
         replaces(kind, *(name for name in _SUMMARIES if hasattr(kind, name)))(_summarise)
     for kind in (pandas.Series, pandas.DataFrame):
         replaces(kind, *(name for name in _NEED_VALUES if hasattr(kind, name)))(_with_values)
-        replaces(kind, "__init__", "__setitem__")(_with_bare_data)
-    replaces(pandas.core.indexing._LocationIndexer, "__setitem__")(_with_bare_data)
+        replaces(kind, "__init__", "__setitem__")(with_bare_data)
+    replaces(pandas.core.indexing._LocationIndexer, "__setitem__")(with_bare_data)
     replaces(pandas.core.dtypes.missing, "_isna_array")(_is_missing)
 
 
 @when_imported("pyarrow")
 def _adapt_pyarrow(pyarrow: ModuleType) -> None:
     for owner in (pyarrow, pyarrow.lib):
-        replaces(owner, "array", "scalar")(_with_bare_data)
+        replaces(owner, "array", "scalar")(with_bare_data)
