@@ -7,14 +7,17 @@ import keyword
 import re
 from typing import Any, NamedTuple
 
-from torch import SymInt
+from torch import SymBool, SymFloat, SymInt
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_fake._torch.symbolic import blame_frames, declare_symbol, hints
 from torch_fake.engine.frames import Line, user_frame, user_line
 from torch_fake.symbolic.broadcasts import retry_broadcasts
+from torch_fake.symbolic.formulas import evaluate, to_python
 from torch_fake.symbolic.questions import Questions
 
+_SYMBOLIC: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
 _UNBACKED_NAME = re.compile(r"(u|zuf)\d+")
 
 
@@ -66,6 +69,14 @@ class Symbols:
 
     def size_of(self, symbol: Any) -> SymInt:
         return self.own(self.env.create_symintnode(symbol, hint=int(hints(self.env)[symbol])))
+
+    def formula(self, expr: Any, kind: type) -> Any:
+        """The SymInt, SymFloat or SymBool for an expression, or a plain number if it has no symbols."""
+        if not expr.free_symbols:
+            return kind(to_python(expr))
+        example = self.questions.example()
+        hint = kind(evaluate(expr, example)) if expr.free_symbols <= example.keys() else None
+        return _SYMBOLIC[kind](self.questions.nodes.own(SymNode(expr, self.env, kind, hint)))
 
     def stand_for_data(self, symbol: Any, origin: str) -> Any:
         self.questions.origins.update(dict.fromkeys(symbol.node.expr.free_symbols, origin))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import SymBool, SymFloat, SymInt
@@ -24,6 +24,7 @@ class Agreement(enum.Enum):
     SIZES_ONLY = enum.auto()
     NONE = enum.auto()
     EAGER_RAISES = enum.auto()
+    UNPROVED = enum.auto()
 
 
 class Mismatch(Exception):
@@ -36,19 +37,10 @@ class Example:
         self.error: Exception | None = None
         self._relaid = False
         try:
-            args, kwargs = map_instances((FakeTensor, *SYMBOLIC_TYPES), self.concrete, (call.args, call.kwargs))
-            self.static = Call(call.engine, call.op, args, kwargs)
+            self.static = restated(call, self.number)
             self.outcome = infer(self.static)
         except Exception as error:
             self.error = error
-
-    def concrete(self, value: Any) -> Any:
-        if not isinstance(value, FakeTensor):
-            return self.number(value)
-        contents = new_contents(self.number(value._contents.nbytes), value._contents.origin)
-        contents.pinned = value._contents.pinned
-        meta = _resized(value._meta, self.numbers(value._meta.shape), self.numbers(value._meta.stride))
-        return new_fake(meta, contents, self.number(value.storage_offset()))
 
     def number(self, size: Any) -> Any:
         return size.node.pytype(evaluate(size.node.expr, self.point)) if isinstance(size, SYMBOLIC_TYPES) else size
@@ -62,12 +54,10 @@ class Example:
         verdict = Agreement.FULL
         if len(symbolic.outputs) != len(self.outcome.outputs):
             return Agreement.NONE
-        pairs = list(zip(symbolic.outputs, self.outcome.outputs, strict=True)) + self._written(symbolic)
-        for ours, eager in pairs:
-            ours, eager = _spelled_out(ours, self.call), _spelled_out(eager, self.static)
+        for ours, eager in compared_outputs(self.call, symbolic, self.static, self.outcome):
             if self.numbers(ours.meta.shape) != eager.meta.shape or ours.meta.dtype is not eager.meta.dtype:
                 return Agreement.NONE
-            if not _has_same_storage(ours, eager) or not self._has_same_layout(ours, eager):
+            if not has_same_storage(ours, eager) or not self._has_same_layout(ours, eager):
                 verdict = Agreement.SIZES_ONLY
         return verdict
 
@@ -76,16 +66,11 @@ class Example:
         self._relaid = False
         outputs: list[Any] = []
         template = self._merge(symbolic.template, self.outcome.template, outputs)
-        after = [self._merge_output(ours, eager) for ours, eager in self._written(symbolic)]
+        after = [
+            self._merge_output(ours, eager) for ours, eager in _written(self.call, symbolic, self.static, self.outcome)
+        ]
         restrided = [view for view in after if _geometry(view) != _geometry(_unchanged(self.call, view.base))]
         return self.outcome._replace(template=template, outputs=outputs, restrided=restrided), self._relaid
-
-    def _written(self, symbolic: Outcome) -> list[tuple[Any, Any]]:
-        ours, eager = ({view.base: view for view in outcome.restrided} for outcome in (symbolic, self.outcome))
-        return [
-            (ours.get(index) or _unchanged(self.call, index), eager.get(index) or _unchanged(self.static, index))
-            for index in sorted(ours.keys() | eager.keys())
-        ]
 
     def _merge(self, ours: Any, eager: Any, outputs: list[Any]) -> Any:
         if isinstance(eager, _OUTPUTS):
@@ -109,7 +94,7 @@ class Example:
             raise Mismatch
         stride: Sequence[Size] = ours.meta.stride
         offset = ours.offset
-        if not (_has_same_storage(ours, eager) and self._has_same_layout(ours, eager, isinstance(eager, Fresh))):
+        if not (has_same_storage(ours, eager) and self._has_same_layout(ours, eager, isinstance(eager, Fresh))):
             if isinstance(eager, View) and (self.call.op.is_view or self.call.op.changes_only_metadata):
                 raise Mismatch
             self._relaid = True
@@ -129,6 +114,34 @@ class Example:
         return all(unused) and self.number(ours.offset) == eager.offset
 
 
+def restated(call: Call, size: Callable[[Any], Any]) -> Call:
+    """The call with `size` applied to each of its sizes and symbolic numbers."""
+
+    def restate(value: Any) -> Any:
+        if not isinstance(value, FakeTensor):
+            return size(value)
+        contents = new_contents(size(value._contents.nbytes), value._contents.origin)
+        contents.pinned = value._contents.pinned
+        meta = _resized(value._meta, [*map(size, value._meta.shape)], [*map(size, value._meta.stride)])
+        return new_fake(meta, contents, size(value.storage_offset()))
+
+    return Call(call.engine, call.op, *map_instances((FakeTensor, *SYMBOLIC_TYPES), restate, (call.args, call.kwargs)))
+
+
+def compared_outputs(call: Call, outcome: Outcome, other_call: Call, other: Outcome) -> list[tuple[Any, Any]]:
+    """The outputs of two outcomes in pairs, and then the inputs that either restrides."""
+    pairs = [*zip(outcome.outputs, other.outputs, strict=True), *_written(call, outcome, other_call, other)]
+    return [(_spelled_out(first, call), _spelled_out(second, other_call)) for first, second in pairs]
+
+
+def _written(call: Call, outcome: Outcome, other_call: Call, other: Outcome) -> list[tuple[Any, Any]]:
+    first, second = ({view.base: view for view in each.restrided} for each in (outcome, other))
+    return [
+        (first.get(index) or _unchanged(call, index), second.get(index) or _unchanged(other_call, index))
+        for index in sorted(first.keys() | second.keys())
+    ]
+
+
 def _resized(meta: Metadata, shape: Any, stride: Any) -> Metadata:
     return intern(meta.engine, shape, stride, meta.dtype, meta.device, meta.conj, meta.neg, meta.inference)
 
@@ -142,7 +155,7 @@ def _spelled_out(output: Any, call: Call) -> Any:
     return _unchanged(call, output.base) if isinstance(output, Same) else output
 
 
-def _has_same_storage(ours: Any, eager: Any) -> bool:
+def has_same_storage(ours: Any, eager: Any) -> bool:
     return type(ours) is type(eager) and (isinstance(ours, Fresh) or ours.base == eager.base)
 
 

@@ -8,10 +8,8 @@ leaves guards. Where it asked about a special case, the static rules run at such
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import sympy
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 
@@ -23,11 +21,8 @@ from torch_fake.engine.recipes import FILLS
 from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.examples import SYMBOLIC_TYPES, Mismatch
 from torch_fake.symbolic.probing import Prober, Verdict
-from torch_fake.symbolic.trials import Trial, Undecided, subject_of
-
-Route = Callable[[Call], Outcome]
-
-_INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
+from torch_fake.symbolic.proofs import Route
+from torch_fake.symbolic.trials import Trial, Undecided, orders_strides, subject_of
 
 
 def infer_with_symbols(call: Call) -> Outcome:
@@ -89,7 +84,7 @@ class _Inference:
     def __init__(self, call: Call, sizes: list[Any]) -> None:
         self.call, self.prober = call, Prober(call, sizes)
         self.questions, self.example = self.prober.questions, self.prober.at(self.prober.point)
-        self.trimmed = self._without_symbolic_numbers()
+        self.trimmed = self._without_symbolic_numbers(call)
         self.failures: list[Exception] = []
 
     def outcome(self) -> Outcome:
@@ -107,9 +102,9 @@ class _Inference:
             return self._specialise()
         return self._commit(min(verdicts, key=lambda verdict: verdict.trial.specialisations()))
 
-    def _without_symbolic_numbers(self) -> Call:
+    def _without_symbolic_numbers(self, call: Call) -> Call:
         """A number that only goes into the elements has no bearing on sizes."""
-        call, number = self.call, self.example.number
+        number = self.example.number
         if not (call.op.is_pointwise or call.op.family in FILLS):
             return call
         options = {name: number(value) for name, value in call.kwargs.items()}
@@ -133,7 +128,8 @@ class _Inference:
     def _try(self, route: Route, granted: list[Any]) -> tuple[Verdict | None, Trial]:
         trial = Trial(self.questions, granted)
         try:
-            return self.prober.judge(trial, trial.run(lambda: route(self.trimmed))), trial
+            formulas = trial.run(lambda: route(self.trimmed))
+            return self.prober.judge(trial, formulas, lambda call: route(self._without_symbolic_numbers(call))), trial
         except Exception as failure:
             self.failures.append(failure)
             return None, trial
@@ -141,8 +137,7 @@ class _Inference:
     def _commit(self, verdict: Verdict) -> Outcome:
         trial, questions = verdict.trial, self.questions
         for node, answer in trial.conditions.items():
-            orders_strides = self.call.op.is_pointwise and isinstance(node.expr, _INEQUALITIES)
-            if orders_strides and questions.proven(node) is None:
+            if orders_strides(self.call.op, node) and questions.proven(node) is None:
                 questions.note_layout_condition(node, answer)
             else:
                 questions.settle(node)

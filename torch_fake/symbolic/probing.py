@@ -16,6 +16,7 @@ from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.examples import Agreement, Example, Mismatch
 from torch_fake.symbolic.formulas import Point, holds
 from torch_fake.symbolic.nodes import Node
+from torch_fake.symbolic.proofs import Proof, Route
 from torch_fake.symbolic.special_cases import coincidences, usual_answer
 from torch_fake.symbolic.trials import Trial, Undecided, broken_at
 
@@ -39,7 +40,8 @@ class Prober:
         self.free = sorted(_symbols_in(sizes), key=lambda symbol: symbol.name)
         hints = self.questions.example()
         self.depends_on_data = any(symbol not in hints for symbol in self.free)
-        self.facts = self.questions.facts_about(self.free)
+        # In terms of the symbols that are left, or `m == n` would rule out every size at which only one has moved.
+        self.facts = [self.env.replace(fact) for fact in self.questions.facts_about(self.free)]
         self._examples: dict[Any, Example] = {}
         self.point = self._example_point(hints)
 
@@ -70,7 +72,7 @@ class Prober:
     def _passes(self, point: Point, trial: Trial) -> bool:
         return not broken_at(point, trial.conditions) and self._is_possible(point)
 
-    def judge(self, trial: Trial, symbolic: Outcome) -> Verdict:
+    def judge(self, trial: Trial, symbolic: Outcome, route: Route) -> Verdict:
         """Raises `Mismatch` if the formulas cannot be used."""
         reference = self.at(self._reference_point(trial))
         if trial.assertions or (reference.error is not None and self.depends_on_data):
@@ -92,7 +94,18 @@ class Prober:
                 self._probe(verdict, point)
         if not (self.call.op.is_pointwise or self.depends_on_data or len(self.free) > _MAX_VARIED):
             self._add_missed_conditions(verdict, reference.point)
+        self._keep_unproved(verdict, Proof(self, route, verdict, reference.point))
         return verdict
+
+    def _keep_unproved(self, verdict: Verdict, proof: Proof) -> None:
+        """Samples can only refute. A usual answer goes unguarded where the formulas are proved to hold without it."""
+        for doubt in sorted(verdict.trial.doubts, key=_complexity):
+            if doubt not in verdict.size_doubts and doubt not in verdict.trial.conditions:
+                for condition, agreement in proof.gaps(doubt):
+                    if agreement is Agreement.UNPROVED:
+                        self._guard_sizes(verdict, condition)
+                    else:
+                        verdict.layout_doubts.append(condition)
 
     def _reference_point(self, trial: Trial) -> Point:
         """The example, moved away from tiny sizes if the trial has taken it to have none."""
@@ -130,7 +143,7 @@ class Prober:
         agreement = self.at(point).agreement(verdict.outcome)
         if agreement is Agreement.FULL:
             return
-        culprit = min(broken, key=lambda node: (len(node.expr.free_symbols), node.expr.count_ops()))
+        culprit = min(broken, key=_complexity)
         is_tolerable = agreement is Agreement.SIZES_ONLY and self.questions.has_tiny_hint(culprit)
         if point is self.point and not self.depends_on_data and not is_tolerable:
             raise Mismatch
@@ -138,12 +151,14 @@ class Prober:
             if not any(node in verdict.layout_doubts for node in broken):
                 verdict.layout_doubts.append(culprit)
             return
-        in_example = self.questions.in_example(culprit)
-        if in_example is None and agreement is Agreement.NONE:
+        if self.questions.in_example(culprit) is None and agreement is Agreement.NONE:
             raise Undecided(culprit)
-        if in_example is (not verdict.trial.doubts[culprit]):
+        self._guard_sizes(verdict, culprit)
+
+    def _guard_sizes(self, verdict: Verdict, doubt: Node) -> None:
+        if self.questions.in_example(doubt) is (not verdict.trial.doubts[doubt]):
             raise Mismatch
-        verdict.size_doubts.append(culprit)
+        verdict.size_doubts.append(doubt)
 
     def _add_missed_conditions(self, verdict: Verdict, reference: Point) -> None:
         """Many meta kernels check less than eager does. Each symbol is moved up by one, and down to its bound."""
@@ -181,6 +196,10 @@ class Prober:
         """The symbols for which the next size up would not raise."""
         lifting = [each for each in self.free if self.at({**self.point, each: self.point[each] + 1}).error is None]
         return [self.symbols.size_of(symbol) for symbol in lifting]
+
+
+def _complexity(node: Node) -> tuple[int, int]:
+    return len(node.expr.free_symbols), node.expr.count_ops()
 
 
 def _symbols_in(sizes: list[Any]) -> set[Any]:
