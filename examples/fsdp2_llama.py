@@ -2,16 +2,22 @@
 
 On a cluster:  torchrun --nproc-per-node 8 --nnodes 8 ... fsdp2_llama.py --model 70b
 On a laptop:   torch-fake run --nproc-per-node 8 --nnodes 8 fsdp2_llama.py --model 70b
+
+With --checkpoint DIR it saves after each step, and starts from the checkpoint if there is one. --restart-after 1 drops
+the model after step 1 and resumes, as after a crash.
 """
 
 import argparse
+import gc
 import os
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -103,6 +109,36 @@ def train_step(model, optimizer, batch, sequence):
     return loss
 
 
+def training_state(model, optimizer, step):
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments, "step": step}
+
+
+def resume(model, optimizer, folder):
+    """How many steps the checkpoint has done, or 0 if there is none."""
+    if folder is None or not os.path.exists(os.path.join(folder, ".metadata")):
+        return 0
+    state = training_state(model, optimizer, 0)
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    report(f"resumed after step {state['step']}")
+    return state["step"]
+
+
+def train(args, last_step):
+    torch.manual_seed(0)
+    model, optimizer = build(MODELS[args.model])
+    report(f"{sum(p.numel() for p in model.parameters()):,} parameters on {dist.get_world_size()} GPUs")
+    done = resume(model, optimizer, args.checkpoint)
+
+    torch.manual_seed(done * dist.get_world_size() + dist.get_rank())
+    for step in range(done + 1, last_step + 1):
+        loss = train_step(model, optimizer, args.batch, args.sequence)
+        report(f"step {step}: loss {loss.item():.3f}, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+        if args.checkpoint:
+            dcp.save(training_state(model, optimizer, step), checkpoint_id=args.checkpoint)
+
+
 def report(text):
     if dist.get_rank() == 0:
         print(text)
@@ -114,19 +150,17 @@ def main():
     parser.add_argument("--batch", type=int, default=1, help="sequences per GPU")
     parser.add_argument("--sequence", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--checkpoint", help="the folder to save to and resume from")
+    parser.add_argument("--restart-after", type=int, metavar="STEP", help="build everything anew after this step")
     args = parser.parse_args()
 
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
-    torch.manual_seed(0)
-    model, optimizer = build(MODELS[args.model])
-    report(f"{sum(p.numel() for p in model.parameters()):,} parameters on {dist.get_world_size()} GPUs")
-
-    torch.manual_seed(dist.get_rank())
-    for step in range(1, args.steps + 1):
-        loss = train_step(model, optimizer, args.batch, args.sequence)
-        report(f"step {step}: loss {loss.item():.3f}, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+    if args.restart_after:
+        train(args, args.restart_after)
+        gc.collect()  # FSDP's hooks keep the old model in reference cycles
+    train(args, args.steps)
     dist.destroy_process_group()
 
 
