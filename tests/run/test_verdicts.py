@@ -29,7 +29,9 @@ def judge(run):
         ran = run(
             HEAD + textwrap.dedent(source).lstrip("\n"), "--gpu", "t4", "--json", "r.json", *options, status=status
         )
-        return json.loads(Path("r.json").read_text()) | ran._asdict()
+        report = json.loads(Path("r.json").read_text())
+        # In the tests' own process, the sandbox says that the kernel does not guard it.
+        return report | ran._asdict() | {"notes": [note for note in report["notes"] if "seccomp" not in note]}
 
     return call
 
@@ -137,7 +139,7 @@ def test_each_note_is_shown_once_beside_the_verdict_and_on_the_page(judge):
     for text in (note.partition(": ")[2] for note in report["notes"]):
         assert (
             report["err"].count(text)
-            == "\n".join(lines[-7:]).count(text)
+            == "\n".join(lines[-8:]).count(text)
             == Path("r.html").read_text().count(text)
             == 1
         )
@@ -173,6 +175,19 @@ def test_a_program_that_is_left_running_is_named(judge):
     report = judge("sys.left = subprocess.Popen(['cat'], stdin=subprocess.PIPE); subprocess.run(['true'])")
     vars(sys).pop("left").communicate()
     assert notes(report, "Unseen") == ["Unseen: the script ended without waiting for cat."]
+
+
+def test_a_fork_that_is_left_running_is_named_and_an_idle_pool_is_not(judge):
+    source = """
+    started = fork.Event()
+    if (pid := os.fork()) == 0: started.set(), time.sleep(60), os._exit(0)
+    started.wait(), print(pid)
+    """
+    report = judge(source)
+    os.kill(int(report["out"]), 9), os.waitpid(int(report["out"]), 0)
+    assert "still running" in report["notes"][0]
+    assert judge("sys.pool = fork.Pool(2); sys.pool.map(abs, range(9))")["notes"] == []
+    vars(sys).pop("pool").terminate()
 
 
 def test_only_a_tight_distributed_job_hears_of_nccl(judge):
@@ -221,6 +236,11 @@ def test_processes_are_added_up_while_they_share_a_card(judge, source, loads):
     assert report["fits"] is fits and report["err"].splitlines()[-1].startswith("Fits" if fits else "Does not fit")
 
 
+def test_a_pools_worker_that_got_no_task_is_named(judge):
+    source = "def work(): hold(1)\nwith fork.Pool(2, fork.Barrier(2).wait) as pool: pool.apply(work)"
+    assert notes(judge(source), "Processes: 1 of the children")
+
+
 def test_a_fork_after_cuda_is_in_use_is_named(judge):
     assert "Cannot re-initialize CUDA" in judge(CHILDREN + "work(1), start(1).join()")["err"]
 
@@ -246,6 +266,12 @@ def test_new_interpreters_report_to_the_first(judge):
     (card,) = report["cards"]
     assert (card["card"], card["processes"], card["needed_bytes"] // GIB) == (1, 3, 13)
     assert notes(report, "Lost: DataDependentOutputException from train.py:5") and not notes(report, "Unseen")
+
+
+def test_programs_that_a_shell_runs_in_turn_are_not_added_up(judge):
+    Path("one.py").write_text("import torch; torch.empty(10 << 28, device='cuda')")
+    report = judge("os.system(f'{sys.executable} one.py; {sys.executable} one.py')")
+    assert report["cards"][0]["processes"] == 1
 
 
 def test_an_executor_that_is_left_open_does_not_hold_up_the_end(judge):

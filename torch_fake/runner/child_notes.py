@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch_fake.api import FakeTensorMode
@@ -61,12 +60,3 @@ def receive_notes(mode: FakeTensorMode, children: Sequence[Process]) -> None:
         uses = {name: count for _, _, (name, count) in child.said("used")}
         for each in mode.assumptions.given:
             each.uses += uses.get(str(each), 0)
-        for text in _fate(child):
-            mode.notes.add(text)
-
-
-def _fate(child: Process) -> Iterator[str]:
-    """Pools end their idle workers by killing them, so only a child that has used a GPU is named for that."""
-    if child.said("reserved") and not child.said("finished"):
-        how = "was still running at the end" if child.died == math.inf else "was killed or crashed"
-        yield f"Unseen: a child process that used a GPU {how}; only what it had done by then counts."

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import subprocess
 import time
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from torch_fake.engine.notes import some
 from torch_fake.engine.patches import replaces
+from torch_fake.runner.journal import Process
 from torch_fake.runner.membership import this_run
 
 if TYPE_CHECKING:
@@ -65,6 +69,34 @@ def wait_for_children(session: Session, others: set[BaseProcess]) -> None:
         multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]  # they end managers, as at exit
         for child in awaited:
             child.join()
+
+
+def note_unfinished(session: Session, children: Sequence[Process]) -> None:
+    """Pools keep idle workers to the end and then kill them, so such a child is named only if it has used a GPU."""
+    workers = {child.pid for child in multiprocessing.active_children() if child.daemon}
+    workers.add(multiprocessing.forkserver._forkserver._forkserver_pid)  # type: ignore[attr-defined]
+    for child in children:
+        is_running = child.died == math.inf
+        if is_running and child.pid in session.programs:
+            continue  # named with its command
+        if not child.said("finished") and (child.said("reserved") or (is_running and child.pid not in workers)):
+            how = "was still running at the end" if is_running else "was killed or crashed"
+            session.mode.notes.add(f"Unseen: a child process {how}; only what it had done by then counts.")
+
+
+def note_idle_workers(session: Session, children: Sequence[Process]) -> None:
+    """Tasks end so soon in a dry run that one worker of a pool may take them all."""
+    users = [child for child in children if child.said("reserved")]
+    idle = [
+        child
+        for child in children
+        if child not in users and any(user.parent is child.parent and user.lived_with(child) for user in users)
+    ]
+    if idle:
+        session.mode.notes.add(
+            f"Processes: {len(idle)} of the children that were alive together used no GPU. If they are a pool's "
+            "workers, a real run gives them tasks too, and needs more."
+        )
 
 
 def note_programs_left_running(session: Session) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _exit = os._exit
 _KILLED = 128  # shells add the signal's number to it
+_ECHO_SECONDS = 1  # `timeout` and job schedulers signal both the command and its process group
 _FATAL_SIGNALS = (
     signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2,
     signal.SIGXCPU,
@@ -97,10 +98,15 @@ class _FatalSignal:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.received: float | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        _restore_default_actions()  # so that a second signal ends the process at once
-        self.session.end_suddenly(SuddenExit(_KILLED + number, signal.Signals(number).name))
+        if self.received is None:
+            self.received = time.monotonic()
+            self.session.end_suddenly(SuddenExit(_KILLED + number, signal.Signals(number).name))
+        if time.monotonic() - self.received > _ECHO_SECONDS:  # the sender will not wait for the report
+            _restore_default_actions()
+            signal.raise_signal(number)
 
 
 _set_handler, _get_handler = signal.signal, signal.getsignal

@@ -35,6 +35,9 @@ class Process:
     def said(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]
 
+    def lived_with(self, other: Process) -> bool:
+        return self.born < other.died and other.born < self.died
+
     def descends_from(self, other: Process) -> bool:
         return self.parent is not None and (self.parent is other or self.parent.descends_from(other))
 

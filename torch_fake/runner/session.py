@@ -157,6 +157,8 @@ class Session:
         """Bring together what all processes have seen, while the scratch folder is still there."""
         everyone = self.journal.read()
         child_notes.receive_notes(self.mode, everyone[1:])
+        children.note_unfinished(self, everyone[1:])
+        children.note_idle_workers(self, everyone[1:])
         self.card_loads = card_loads(everyone, self.mode.memory.context_bytes)
         for child in everyone[1:]:
             for entry in child.said("out of memory"):
@@ -168,13 +170,15 @@ class Session:
 
     def note_failure(self, error: BaseException, what: str) -> None:
         """`error` has ended a thread or a child process, and the program may well go on."""
-        self.has_noted_failure = True
-        if isinstance(error, (StepsDone, endings.SuddenExit)) or refusals.ended(error, what, self.mode.notes):
+        if isinstance(error, (StepsDone, endings.SuddenExit)):
             return
+        is_refusal = refusals.ended(error, what, self.mode.notes)
+        if not is_refusal and not isinstance(error, SystemExit):
+            unseen.note_failure(self, error, what)
         if isinstance(error, torch.OutOfMemoryError):
             self.out_of_memory = str(error)
             self.journal.write("out of memory", str(error))
-        unseen.note_failure(self, error, what)
+        self.has_noted_failure |= is_refusal or not isinstance(error, SystemExit)
 
     def expect_child(self) -> None:
         self.journal.notice_deaths()
@@ -183,6 +187,7 @@ class Session:
     def become_child(self, parent: int, born: float) -> None:
         self.pid, self.is_child, self.has_noted_failure, self.programs = os.getpid(), True, False, {}
         self.journal.begin(parent, born)
+        record_peaks(self.mode, self.journal)
         child_notes.send_notes(self.mode, self.journal)
 
     def leave(self, status: int = 0) -> None:
@@ -281,10 +286,11 @@ class _ChildSettings(NamedTuple):
         mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
         session = Session(program, mode, self.sandbox, steps=self.steps)
         session.folders = [*session.folders, *self.folders]
-        record_peaks(mode, session.journal)
         with membership.using(self.sandbox):
             membership.expect_other_processes()
-        session.become_child(self.parent, self.born)
+        # A shell starts its programs long after it got these settings. This one is at least as old as its CPU time.
+        is_direct = os.getppid() == self.parent
+        session.become_child(self.parent, self.born if is_direct else time.monotonic() - time.thread_time())
         return session
 
 

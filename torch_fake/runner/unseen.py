@@ -32,8 +32,7 @@ def note_how_child_ended(session: Session, status: int) -> None:
 
 
 def note_failure(session: Session, error: BaseException, what: str) -> None:
-    if not isinstance(error, SystemExit) or error.code:
-        session.mode.notes.add(f"Unseen: the rest of {what}, after {type(error).__name__}{_place(error)}.")
+    session.mode.notes.add(f"Unseen: the rest of {what}, after {type(error).__name__}{_place(error)}.")
 
 
 def _note_for_any_process(session: Session) -> None:
