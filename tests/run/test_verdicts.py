@@ -350,8 +350,9 @@ ENDINGS = {
 }
 DRIVER = """
 import os, sys
-import torch_fake.analysis.terminal, torch_fake.runner.session
 from torch_fake.cli import main
+open("first.py", "w").write("import torch; torch.ones(1, device=0)")
+main(["run", "first.py"])
 for name in sys.argv[1:]:
     if (pid := os.fork()) == 0:
         sys.argv[1:] = ["run", "--gpu", "t4", "--json", f"{name}.json", f"{name}.py"]
