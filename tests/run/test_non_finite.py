@@ -1,5 +1,6 @@
 """An infinity or NaN that the program wrote is never taken for finite. Real tensors are the oracle."""
 
+import copy
 import math
 
 import pytest
@@ -37,6 +38,8 @@ WRITES = [
     lambda x: x.half() + torch.full((4,), -1e9).half(),
     lambda x: (x.abs() * mask()).log(),
     lambda x: x / 0,
+    lambda x: x.mul_(0.0).log_(),
+    lambda x: copy.deepcopy(x.masked_fill(mask(), math.nan)),
     lambda x: x / torch.arange(4),
     lambda x: F.pad(x[:, :3], (0, 1), value=-math.inf),
     lambda x: torch.cat([x[:3], torch.full((1, 4), math.nan)]),

@@ -31,6 +31,7 @@ FOLLOWED = [
     "v = torch.as_tensor(a, device='cuda')[0]",
     "v = (torch.zeros(3) + a)[0]",
     "v = torch.FloatTensor(a)[0] + torch.LongTensor([n])[0]",
+    "v = np.exp(t.cpu())",
     "v = np.array([x], dtype=object)[0]",
 ]
 NOT_FOLLOWED = [
@@ -51,6 +52,9 @@ NOT_FOLLOWED = [
     "v = np.zeros(3, int); torch.as_tensor(v)[:2] = t; v = v[0]",
     "z = torch.zeros(3); v = z.numpy(); z += t.cpu(); v = v[0]",
     "v = bytearray(4); torch.frombuffer(v, dtype=torch.uint8)[:2] = t; v = v[0]",
+    "v = x in {2.0}",
+    "v = np.zeros(3); torch.from_dlpack(v)[:] = t; v = v[0]",
+    "z = torch.zeros(1 << 25); v = z[:3].numpy(); z += t.cpu(); v = v[0]",
     "np.save('a.npy', a); v = np.load('a.npy')[0]",
 ]
 
@@ -127,6 +131,18 @@ torch.save({"best": x}, "best.pt")
 assert isinstance(torch.load("best.pt")["best"], float) and isinstance(n, int) and isinstance(a, np.ndarray)
 """
     assert notes(run, SETUP + source)[1] == []
+
+
+def test_text_for_other_readers_is_named_and_the_flag_settles_it(run):
+    source = SETUP + "print(json.dumps([x, n]))"
+    assert re.search("read back by `json`.*train.py:3", run(source).err)
+    assert run(source, "--assume", "train.py:3=2").out == "[2.0, 2]\n"
+
+
+def test_the_library_can_log_the_time_between_events(mode):
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record(), end.record()
+    assert json.dumps({"ms": start.elapsed_time(end)}) == '{"ms": NaN}'
 
 
 def test_a_copy_of_a_large_unknown_array_takes_no_memory(run):

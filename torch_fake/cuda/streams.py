@@ -165,7 +165,7 @@ class VirtualEvent(_CudaEvent, _AnyEvent):
     def synchronize(self) -> None:
         self._machine.synchronize_event(self._event)
 
-    def elapsed_time(self, end_event: Any) -> float:
+    def elapsed_time(self, end_event: Any) -> UnknownNumber:
         """No kernel runs, so there is no time to give."""
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")

@@ -32,6 +32,7 @@ _CHECKS = {
     "isneginf": lambda number: number == -math.inf,
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_VALID = "the arguments of a distribution are valid"
 _SEARCHED_ELEMENTS = 1 << 20  # a larger literal is data, or else an unknown array from its first element on
 
 
@@ -90,7 +91,7 @@ class _Finiteness(Observer):
         if not op.is_aten or op.written_names or not isinstance(result, FakeTensor) or result.is_meta:
             return None
         if op.name == "_is_all_true":  # torch calls it only to validate arguments, such as a distribution's
-            return lambda args, kwargs, result: self._settle(result, True)
+            return lambda args, kwargs, result: self._settle(result, True, _VALID)
         if (check := _CHECKS.get(op.name)) is not None:
             return lambda args, kwargs, result: self._settle(result, _for_all(check, args[0]))
         compare = _COMPARISONS.get(op.name)
@@ -100,13 +101,13 @@ class _Finiteness(Observer):
             return None
         return lambda args, kwargs, result: self._settle(result, _compare_finite(compare, *args))
 
-    def _settle(self, result: FakeTensor, answer: bool | None) -> None:
+    def _settle(self, result: FakeTensor, answer: bool | None, assumed: str = FINITE) -> None:
         contents = result._contents
         if answer is not None and contents.value is None:
             contents.value = Value(contents.nbytes, torch.bool)
             with real_kernels(), DisableTorchFunction():
                 contents.value.data = torch.full((), answer, dtype=torch.bool, device="cpu")
-            self.assumptions.note(FINITE)
+            self.assumptions.note(assumed)
 
 
 def _for_all(check: Any, unknown: FakeTensor) -> bool | None:

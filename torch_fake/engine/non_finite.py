@@ -6,7 +6,7 @@ of them into all three.
 
 from __future__ import annotations
 
-import math
+from math import inf, isfinite, isnan, nan  # by name, since the runner patches `math`
 from typing import Any
 
 import torch
@@ -51,14 +51,14 @@ _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "random", "bernoulli
 
 
 def flags_of_number(number: float) -> int:
-    if math.isfinite(number):
+    if isfinite(number):
         return 0 if number else ZERO
-    return NAN if math.isnan(number) else POSITIVE if number > 0 else NEGATIVE
+    return NAN if isnan(number) else POSITIVE if number > 0 else NEGATIVE
 
 
 def examples(flags: int) -> list[float]:
     """One number of each sort that data with these flags may hold."""
-    return [1.0] + [each for each in (-math.inf, math.inf, math.nan) if flags & flags_of_number(each)]
+    return [1.0] + [each for each in (-inf, inf, nan) if flags & flags_of_number(each)]
 
 
 def spread(flags: int) -> int:
@@ -133,7 +133,8 @@ class NonFiniteTracker(Observer):
         inputs = tensors_in(args, kwargs)
         positions = [at for at, each in enumerate(args) if hasattr(each, "_contents")]
         is_plain = inputs and len(positions) == len(inputs) and op.family not in ("tril", "triu", "constant_pad_nd")
-        if not is_plain or op.written_names or _flags_of_scalars(op, op.family, args, kwargs):
+        has_nan = any(type(each) is float and isnan(each) for each in (*args, *kwargs.values()))  # marked or not
+        if not is_plain or has_nan or _flags_of_scalars(op, op.family, args, kwargs):
             return lambda args, kwargs, result: _follow(op, op.family, args, kwargs, _targets(op, args, kwargs, result))
         has_mask = op.family in ("mul", "div", "_to_copy") and any(each.dtype is torch.bool for each in inputs)
         scales = op.family in ("mul", "div") and len(inputs) == 1  # a zero shares its cache entry with other floats
@@ -150,7 +151,9 @@ class NonFiniteTracker(Observer):
 
 def _targets(op: Operator, args: Args, kwargs: Kwargs, result: Any) -> list[Any]:
     tensors = op.written_tensors(args, kwargs) if op.written_names else tensors_in((result,))
-    return [each for each in tensors if hasattr(each, "_contents") and _can_be_special(each._meta.dtype)]
+    fakes = [each for each in tensors if hasattr(each, "_contents")]
+    # `deepcopy` clones a storage as bytes.
+    return [each for each in fakes if _can_be_special(each.dtype) or (op.name, each.dtype) == ("clone", torch.uint8)]
 
 
 def _can_be_special(dtype: torch.dtype) -> bool:
@@ -174,7 +177,7 @@ def _flags_of_scalars(op: Operator, family: str, args: Args, kwargs: Kwargs) -> 
 
     flags = 0
     for name, value in (*zip(op.argument_names, args, strict=False), *kwargs.items()):
-        if type(value) is float and not math.isfinite(value) and name not in _BOUNDS and not is_marked(value):
+        if type(value) is float and not isfinite(value) and name not in _BOUNDS and not is_marked(value):
             flags |= flags_of_number(value)
         elif type(value) in (int, float) and not value and name in _ELEMENTS and family not in _KEEPS_SIGNS:
             flags |= ZERO
@@ -200,7 +203,7 @@ def _follow(op: Operator, family: str, args: Args, kwargs: Kwargs, targets: list
 def _result_flags(op: Operator, family: str, args: Args, kwargs: Kwargs) -> int:
     ignores_first = family in _OVERWRITES or family.endswith("_like") or family.startswith("new_")
     read = tensors_in(args[ignores_first:], {name: each for name, each in kwargs.items() if name not in op.out_names})
-    takes_integers = family in ("mul", "_to_copy", "copy") or family in _LEAVES_THE_REALS
+    takes_integers = family in ("mul", "_to_copy", "copy", "clone") or family in _LEAVES_THE_REALS
     flags = _flags_of_scalars(op, family, args, kwargs)
     for each in read:
         if hasattr(each, "_contents") and (takes_integers or _can_be_special(each._meta.dtype)):
@@ -222,7 +225,7 @@ def _result_flags(op: Operator, family: str, args: Args, kwargs: Kwargs) -> int:
 
 def _after_clamping(flags: int, named: Kwargs) -> int:
     for name, side in (("min", NEGATIVE), ("max", POSITIVE)):
-        if type(bound := named.get(name)) in (int, float) and math.isfinite(bound):  # type: ignore[arg-type]
+        if type(bound := named.get(name)) in (int, float) and isfinite(bound):  # type: ignore[arg-type]
             flags &= ~side
     return flags & NON_FINITE
 
@@ -236,7 +239,7 @@ def _after_arithmetic(family: str, flags: int, args: Args) -> int:
         is_at_pole = flags & ZERO and (family in _POLES or (family == "pow" and is_number and second < 0))  # type: ignore[operator]
     if is_at_pole:
         return NEGATIVE if family.startswith("log") and not flags & NON_FINITE else NON_FINITE
-    if family in ("mul", "div", "sub") and is_number and 0 < second < math.inf:  # type: ignore[operator]
+    if family in ("mul", "div", "sub") and is_number and 0 < second < inf:  # type: ignore[operator]
         return flags & NON_FINITE if family == "sub" else flags
     if family == "sub" and hasattr(second, "_contents") and not flags_of(second) & NON_FINITE:
         return flags & NON_FINITE

@@ -15,7 +15,7 @@ from torch_fake._torch.tensors import TensorBase
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.errors import DataDependentOutputException, describe, describe_type, explain
 from torch_fake.engine.non_finite import flags_of
-from torch_fake.engine.shared_memory import watch_if_shared
+from torch_fake.engine.shared_memory import shared_memory_of, watch_if_shared
 from torch_fake.engine.unknown_numbers import MARK, UnknownNumber, current_assumptions, needs_value
 from torch_fake.engine.values import MAX_ELEMENTS, Operand, is_small, known_value, literal
 
@@ -167,7 +167,8 @@ def numpy(fake: Any, force: bool) -> Any:
         # The array and the tensor share memory, so from here on each sees the other's writes.
         if contents.value is not None and not contents.value.shared:
             if not is_small(contents.nbytes, fake.itemsize):
-                return real.clone().numpy()
+                shared_memory_of(fake._meta.engine).add_copy(fake, array := real.clone().numpy())
+                return array
             contents.value = literal(contents.value.copy_of_storage(contents.nbytes), shared=True)
             watch_if_shared(fake)
         return Operand(contents.value, fake._meta, fake.storage_offset()).real().numpy()

@@ -306,6 +306,8 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
             return self.marked.astype(wanted, copy=False)
         if self.size <= MOST_COMPUTED and (values := current_assumptions().numbers(self.size)) is not None:
             return np.array(values, self.dtype).astype(wanted).reshape(self.shape)
+        if self.size > MOST_COMPUTED and (value := current_assumptions().number()) is not None:
+            return np.broadcast_to(np.array(value).astype(self.dtype).astype(wanted), self.shape)
         is_followed = not self.size or leave(self.origin, self.special, may_follow=may_follow)
         needs_floats = wanted.kind not in "fc" and dtype is None and not is_followed  # to carry the mark
         return self.placeholders(float if needs_floats else wanted)

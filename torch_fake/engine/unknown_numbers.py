@@ -120,7 +120,7 @@ class UnknownNumber(Unknown):
     def __init__(self, kind: type | str = float, origin: str = COMPUTED, special: int = 0) -> None:
         self.kind: type = _KINDS[kind] if isinstance(kind, str) else kind
         self.origin, self.special = origin, special & NON_FINITE if self.kind is float else 0
-        self.assumed: int | None = None
+        self.assumed: float | None = None
         if not Exits.any_made:  # each write to a class empties the interpreter's caches for it
             Exits.any_made = True
 
@@ -164,7 +164,8 @@ class UnknownNumber(Unknown):
         return int(number)
 
     def __float__(self) -> float:
-        number = current_assumptions().number(whole=self.kind is not float) if self.assumed is None else self.assumed
+        assumptions = current_assumptions()
+        number = assumptions.number(whole=self.kind is not float) if self.assumed is None else self.assumed
         if number is None:
             leave(self.origin, self.special)
         return MARK if number is None else float(number)
@@ -183,7 +184,11 @@ class UnknownNumber(Unknown):
         return int(self)
 
     def __hash__(self) -> int:
-        return id(self) if self.kind is float else hash(int(self))
+        if self.kind is not float:
+            return hash(int(self))
+        number = float(self)  # a set or a dict tells it from other numbers without comparing
+        self.assumed = number if number == number else None
+        return object.__hash__(self) if self.assumed is None else hash(number)
 
     def __round__(self, digits: Any = None) -> Any:
         return UnknownNumber(int if digits is None else self.kind, self.origin, self.special)

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.assumptions import answer_with_local
 from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import current_assumptions, is_marked
+from torch_fake.engine.unknown_exits import leave
+from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
 
 _FULL_LENGTH = "generation runs to its full length"
 
@@ -58,5 +60,9 @@ def _adapt_decoding(module: ModuleType) -> None:
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         if isinstance(tokens, list) and tokens and (isinstance(tokens[0], list) or getattr(tokens[0], "shape", None)):
             return [decode(original, tokenizer, row, *args, **kwargs) for row in tokens]
-        is_unknown = any(map(is_marked, tokens if isinstance(tokens, list) else [tokens]))
-        return "?" if is_unknown else original(tokenizer, tokens, *args, **kwargs)
+        if not any(map(is_marked, tokens if isinstance(tokens, list) else [tokens])):
+            return original(tokenizer, tokens, *args, **kwargs)
+        if current_assumptions().covers_line():
+            return original(tokenizer, map_instances(UnknownNumber, int, tokens), *args, **kwargs)
+        leave("unknown tokens", may_follow=False)  # the program may go on to search or measure the text
+        return "?"

@@ -11,7 +11,7 @@ from torch_fake.engine.imports import when_imported
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.unknown_numbers import current_assumptions
 
-_BLACK = "a picture of unknown data is black"
+_BLACK = "a picture of unknown data is black, unless --assume gives a number for its line"
 
 
 def _from_array(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
@@ -19,8 +19,11 @@ def _from_array(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
 
     from torch_fake.engine.unknown_arrays import UnknownArray
 
-    if isinstance(obj, UnknownArray):
-        current_assumptions().note(_BLACK)
+    assumptions = current_assumptions()
+    if isinstance(obj, UnknownArray) and assumptions.covers_line():
+        obj = np.array(obj)
+    elif isinstance(obj, UnknownArray):
+        assumptions.note(_BLACK)
         obj = np.zeros(obj.shape, obj.dtype)
     return original(obj, *args, **kwargs)
 

@@ -15,14 +15,13 @@ import torch
 
 from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.frames import drop_own_frame
-from torch_fake.engine.non_finite import spread
+from torch_fake.engine.non_finite import add_flags, spread
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_exits import Exit, Exits, claim
 from torch_fake.engine.unknown_numbers import (
     Unknown,
     UnknownNumber,
     current_assumptions,
-    forget_values,
     holds_unknown,
     is_marked,
     is_unknown_array,
@@ -60,7 +59,8 @@ def _made_unknown(value: Any, exit: Exit) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_made_unknown(each, exit) for each in value])
     if isinstance(value, FakeTensor):
-        forget_values(value, special)
+        value._contents.forget(value._contents.origin)
+        add_flags(value._contents, special)
     elif type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":
         from torch_fake.engine.unknown_arrays import as_unknown
 
