@@ -63,6 +63,20 @@ def test_sharded_checkpoints(tmp_path, rank, save):
         assert steps_after_one_more(model, optimizer) == {4}
 
 
+@pytest.mark.parametrize("consolidates", [False, True])
+def test_safetensors_checkpoints(tmp_path, consolidates):
+    safetensors = pytest.importorskip("safetensors.torch")
+    with job(2):
+        state = build(0)[0].state_dict() | {"step": torch.tensor([5])}
+        writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True, enable_consolidation=consolidates)
+        dcp.save(state, storage_writer=writer)
+        state["step"].zero_()
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)))
+        assert state["step"].item() == 5
+        (path,) = tmp_path.glob("*.safetensors")
+        assert safetensors.load_file(path)["0.weight"].shape == (36, 16)
+
+
 @pytest.mark.parametrize("from_rank_0", [False, True])
 def test_full_state_dicts(tmp_path, from_rank_0):
     with job():

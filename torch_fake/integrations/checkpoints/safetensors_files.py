@@ -122,16 +122,48 @@ def encode(tensors: dict[str, FakeTensor], metadata: dict[str, str] | None) -> b
     """Each tensor's data is all of its bytes, one element that fills it, or nothing if it is not known."""
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise TypeError("the metadata of a safetensors file maps strings to strings")
+    return encode_saved({name: _saved(tensor) for name, tensor in tensors.items()}, metadata)
+
+
+class Saved(NamedTuple):
+    """One tensor in a file of fakes."""
+
+    code: str
+    shape: list[int]
+    data: bytes
+
+    @property
+    def itemsize(self) -> int:
+        return _DTYPES[self.code].itemsize
+
+
+def _saved(tensor: Tensor) -> Saved:
+    code, shape = _CODES[tensor.dtype], list(tensor.shape)
+    return Saved(code, [*shape[:-1], shape[-1] * 2] if code == "F4" else shape, _known_bytes(tensor))
+
+
+def encode_saved(tensors: dict[str, Saved], metadata: dict[str, str] | None) -> bytes:
     listed, data = {}, io.BytesIO()
-    for name, tensor in tensors.items():
-        first, shape = data.tell(), list(tensor.shape)
-        data.write(_known_bytes(tensor))
-        if _CODES[tensor.dtype] == "F4":
-            shape[-1] *= 2
-        listed[name] = {"dtype": _CODES[tensor.dtype], "shape": shape, "data_offsets": [first, data.tell()]}
+    for name, saved in tensors.items():
+        first = data.tell()
+        data.write(saved.data)
+        listed[name] = {"dtype": saved.code, "shape": saved.shape, "data_offsets": [first, data.tell()]}
     header: dict[str, Any] = {_FAKES: {"dtype": SAFETENSORS_MARK, "version": FORMAT_VERSION, "tensors": listed}}
     text = json.dumps(header if metadata is None else header | {_METADATA: metadata}).encode()
     return _LENGTH.pack(len(text)) + text + data.getvalue()
+
+
+def read_saved(file: IO[bytes]) -> tuple[dict[str, Saved], dict[str, str] | None] | None:
+    """What `encode_saved` was given, or None if the file holds real tensors."""
+    header, start = _read_header(file)
+    if _FAKES not in header:
+        return None
+    require_known_version(header[_FAKES]["version"])
+    tensors = {}
+    for name, fields in header[_FAKES]["tensors"].items():
+        first, last = fields["data_offsets"]
+        tensors[name] = Saved(fields["dtype"], fields["shape"], read_at(file, start + first, last - first))
+    return tensors, header.get(_METADATA)
 
 
 def _known_bytes(tensor: Tensor) -> bytes:

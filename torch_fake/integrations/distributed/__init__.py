@@ -3,4 +3,16 @@
 import torch
 
 if torch.distributed.is_available():
-    from . import checkpoints, collectives, ddp, dtensor, foreach, fsdp, groups, lockstep, objects, wrappers  # noqa: F401
+    from . import (  # noqa: F401
+        checkpoints,
+        collectives,
+        ddp,
+        dtensor,
+        foreach,
+        fsdp,
+        groups,
+        lockstep,
+        objects,
+        safetensors_shards,
+        wrappers,
+    )
