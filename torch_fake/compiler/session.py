@@ -135,7 +135,7 @@ class Session(TorchFunctionMode):
         if isinstance(tensor, torch.nn.Parameter):
             vars(fake)["_is_param"] = True
         with torch.inference_mode(tensor.is_inference()):
-            return fake.requires_grad_() if tensor.requires_grad else fake  # type: ignore[return-value]
+            return fake.requires_grad_() if tensor.requires_grad else fake
 
     def fake_for(self, tensor: Tensor) -> Any:
         if self.mode.is_our_fake(tensor):

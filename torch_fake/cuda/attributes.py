@@ -18,13 +18,17 @@ _ABSENT = object()
 _classes: dict[ModuleType, type] = {}
 
 
+def _by_name(module: Any) -> Any:
+    """cloudpickle and dill know modules by their exact type, and would refuse ours."""
+    return importlib.import_module, (module.__name__,)
+
+
 def _class_in_modes(module: ModuleType) -> type:
     if module not in _classes:
         ordinary = type(module)
         # Without a `__getattr__`, Python 3.14 reads a module's dictionary directly and misses the properties.
         members = {"__slots__": (), "__getattr__": getattr(ordinary, "__getattr__", ordinary.__getattribute__)}
-        # cloudpickle and dill know modules by their exact type.
-        members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
+        members["__reduce__"] = _by_name
         special = _classes[module] = type(ordinary.__name__, (ordinary,), members)
 
         def install(undo: list[patches.Undo]) -> None:

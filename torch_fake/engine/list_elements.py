@@ -26,12 +26,12 @@ class Element(Tensor):
     fake: FakeTensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    __bool__, __int__, __index__, __float__, __complex__ = map(  # type: ignore[assignment]
+    __bool__, __int__, __index__, __float__, __complex__ = map(
         _asks_the_fake, ("__bool__", "__int__", "__index__", "__float__", "__complex__")
     )
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 

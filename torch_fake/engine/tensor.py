@@ -149,7 +149,7 @@ class FakeTensor(Tensor):
             _become_a_base(self)
         TensorBase.requires_grad.__set__(self, requires_grad)
 
-    requires_grad = property(TensorBase.requires_grad.__get__, _set_requires_grad)  # type: ignore[assignment]
+    requires_grad = property(TensorBase.requires_grad.__get__, _set_requires_grad)
 
     @property
     def _base(self) -> Tensor | None:  # type: ignore[override]
@@ -242,7 +242,7 @@ class FakeTensor(Tensor):
         return new_view(layout, memo[key], self.storage_offset())
 
 
-def _become_a_base(tensor: FakeTensor) -> None:
+def _become_a_base(tensor: Any) -> None:
     """For a view that is about to need gradients while its base needs none.
 
     After a write, autograd rebuilds the history of a subclass's views by replaying them on the base, and fails an

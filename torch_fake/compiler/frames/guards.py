@@ -90,6 +90,6 @@ class Guards:
             lines.append(f"  {variable} = {expression}" if variable else f"  if not ({expression}): return {index}")
         lines.append(f"  return ({''.join(f'{variable}, ' for variable in wanted)})")
         lines += [" except (Exception, Unsupported) as error:", "  return error.__traceback__.tb_lineno - 3"]
-        namespace = self.constants | {"Unsupported": Unsupported}
+        namespace: dict[str, Any] = self.constants | {"Unsupported": Unsupported}
         exec(compile("\n".join(lines), "<torch_fake guards>", "exec"), namespace)
         return namespace.pop("check")
