@@ -356,7 +356,7 @@ main(["run", "first.py"])
 for name in sys.argv[1:]:
     if (pid := os.fork()) == 0:
         sys.argv[1:] = ["run", "--gpu", "t4", "--json", f"{name}.json", f"{name}.py"]
-        sys.exit(main())
+        os._exit(main())  # tearing torch down takes seconds
     print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 """
 
