@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from torch_fake.compiler.tracing import trace as trace
     from torch_fake.costs.registration import register_cost as register_cost
     from torch_fake.crossref import CrossRefFakeMode as CrossRefFakeMode
-    from torch_fake.engine.activation import unset_fake_temporarily as unset_fake_temporarily
     from torch_fake.engine.copying import FakeCopyMode as FakeCopyMode
     from torch_fake.engine.errors import DataDependentOutputException as DataDependentOutputException
     from torch_fake.engine.errors import DynamicOutputShapeException as DynamicOutputShapeException
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from torch_fake.engine.queries import maybe_get_fake_mode as maybe_get_fake_mode
     from torch_fake.engine.tensor import FakeTensor as FakeTensor
     from torch_fake.integrations.distributed.launch import as_rank as as_rank
+    from torch_fake.patching.activation import unset_fake_temporarily as unset_fake_temporarily
     from torch_fake.routes import route_of as route_of
     from torch_fake.rules.custom_ops import register_rule as register_rule
     from torch_fake.shapes import eval_shape as eval_shape
@@ -47,7 +47,7 @@ _HOMES: dict[str, str] = {
     "trace": "compiler.tracing",
     "register_cost": "costs.registration",
     "CrossRefFakeMode": "crossref",
-    "unset_fake_temporarily": "engine.activation",
+    "unset_fake_temporarily": "patching.activation",
     "FakeCopyMode": "engine.copying",
     "DataDependentOutputException": "engine.errors",
     "DynamicOutputShapeException": "engine.errors",

@@ -13,7 +13,8 @@ from torch import nn
 
 from torch_fake import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch_fake._torch import dispatcher, structured
-from torch_fake.engine import activation, blocks, cache, copying, dispatch, patches
+from torch_fake.engine import cache, copying, dispatch
+from torch_fake.patching import activation, interrupts, registry, ways
 
 
 @pytest.fixture
@@ -133,14 +134,17 @@ def every_way_of_switching():
 
 def watching(program, on_point):
     """Python delivers a signal as a function starts, and as a C function returns."""
-    files = {module.__file__ for module in (activation, blocks, copying, dispatch, dispatcher, patches, structured)}
+    files = {
+        module.__file__
+        for module in (activation, interrupts, copying, dispatch, dispatcher, registry, ways, structured)
+    }
 
     def profile(frame, event, argument):
         code = frame.f_code
         is_ours = code.co_filename in files and not code.co_flags & inspect.CO_GENERATOR
         if is_ours and event in ("call", "c_return"):
             callers = [
-                each.f_code for each in (frame.f_back, frame.f_back.f_back) if code.co_filename == blocks.__file__
+                each.f_code for each in (frame.f_back, frame.f_back.f_back) if code.co_filename == interrupts.__file__
             ]
             on_point((code, frame.f_lasti, *callers))
 

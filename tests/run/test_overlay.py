@@ -12,8 +12,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import torch_fake
-import torch_fake.runner.session
+import torch_fake.runner.session  # noqa: F401  (it declares the patches)
+from torch_fake.patching.registry import held_for_run
 from torch_fake.sandbox.membership import using
 from torch_fake.sandbox.policy import Allowed, Sandbox
 
@@ -106,7 +106,7 @@ def test_overlay_acts_as_a_real_copy(program):
         populate(real)
         populate(watched)
         before = snapshot(watched)
-        with torch_fake.FakeTensorMode(), using(Sandbox(os.path.join(folder, "scratch"), Allowed())):
+        with held_for_run(), using(Sandbox(os.path.join(folder, "scratch"), Allowed())):
             seen = perform(program, watched)
         assert seen == perform(program, real)
         assert snapshot(watched) == before
@@ -131,7 +131,7 @@ def test_the_commands_overlays_act_as_a_real_copy(run, project):
 
 
 def test_errors_name_the_scripts_own_path(tmp_path):
-    with torch_fake.FakeTensorMode(), using(Sandbox(str(tmp_path / "scratch"), Allowed())):
+    with held_for_run(), using(Sandbox(str(tmp_path / "scratch"), Allowed())):
         (tmp_path / "new").mkdir()
         for act in (open, os.stat, os.remove, os.listdir):
             with pytest.raises(FileNotFoundError) as caught:

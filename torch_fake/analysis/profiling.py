@@ -27,8 +27,8 @@ from torch_fake.analysis.timeline import Timeline
 from torch_fake.analysis.timing import accuracy
 from torch_fake.analysis.timing.collectives import USUAL_NETWORK_BANDWIDTH
 from torch_fake.cuda.presets import GpuPreset, find_preset
-from torch_fake.engine.activation import this_thread
 from torch_fake.mode import FakeTensorMode
+from torch_fake.patching.activation import this_thread
 from torch_fake.traces.export import TraceWriter
 
 File = str | os.PathLike[str]

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torch_fake._torch.memory import running_backward
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.patches import replaces
+from torch_fake.patching.activation import this_thread
 
 _counters: list[Steps] = []
 

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from torch_fake import __version__
-from torch_fake.cli import inspect_model, run, validate_trace
+from torch_fake.cli import doctor, inspect_model, run, validate_trace
 
 # Each module has SUMMARY, add_arguments(parser) and execute(args) -> exit code.
-COMMANDS: dict[str, ModuleType] = {"run": run, "inspect": inspect_model, "validate-trace": validate_trace}
+COMMANDS: dict[str, ModuleType] = {
+    "run": run,
+    "inspect": inspect_model,
+    "validate-trace": validate_trace,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

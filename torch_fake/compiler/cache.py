@@ -26,8 +26,8 @@ from torch_fake.compiler.frames.unseen import Unsupported
 from torch_fake.compiler.reports import CompileError, CompileMetrics, FailureRecord, UnsupportedFrameException, history
 from torch_fake.compiler.structures import name_of_frame
 from torch_fake.compiler.switches import first_difference, read_switches
-from torch_fake.engine import activation
 from torch_fake.engine.arguments import Args, Kwargs
+from torch_fake.patching import activation
 
 _MAX_EAGER_ENTRIES = 16
 _log = logging.getLogger("torch_fake.compiler")

@@ -26,12 +26,12 @@ from torch_fake.compiler.session import Session, apply_in_session, tracing_mode
 from torch_fake.compiler.structures import name_of_frame, place_of, positional_names
 from torch_fake.compiler.switches import first_difference, preserved_switches, read_switches
 from torch_fake.compiler.torch_policy import REFUSED_BY_NAME, TorchPolicy
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.errors import FakeTensorError
 from torch_fake.engine.frames import is_user_file
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 ChooseDimensions = Callable[[str, Tensor], list[int]]
 

@@ -16,10 +16,10 @@ from torch_fake._torch.compiler import flat_inputs
 from torch_fake.compiler.recorder import SYMBOLS, Slot
 from torch_fake.compiler.session import Session, tracing_mode
 from torch_fake.compiler.switches import preserved_switches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import map_tensors
 from torch_fake.engine.errors import describe
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 
 def propagate(graph: GraphModule | ExportedProgram, /, *inputs: Any, **named_inputs: Any) -> Any:

@@ -22,7 +22,6 @@ from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_
 from torch_fake.compiler.places import Locator
 from torch_fake.compiler.recorder import Recorder, Slot
 from torch_fake.engine import patches
-from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.conversion import as_intermediate
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
@@ -30,6 +29,7 @@ from torch_fake.engine.list_elements import Element, with_first_element_wrapped,
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
 from torch_fake.mode import FakeTensorMode
+from torch_fake.patching.activation import ordinary_autograd, this_thread
 
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
 _OVERRIDDEN = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_fake._torch.compiler import SWITCHES, function_modes, set_function_modes
-from torch_fake.engine.activation import unset_fake_temporarily
+from torch_fake.patching.activation import unset_fake_temporarily
 
 _GETTERS = [get for _, get, _ in SWITCHES]
 

@@ -24,10 +24,10 @@ from torch_fake.compiler.frames.unseen import MISSING, PLAIN, Unsupported, is_un
 from torch_fake.compiler.frames.world import World, name_of
 from torch_fake.compiler.recorder import SYMBOLS
 from torch_fake.compiler.session import Session, running
-from torch_fake.cuda.stand_ins import StandInFunction
-from torch_fake.engine import activation
 from torch_fake.engine.frames import is_user_file
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching import activation
+from torch_fake.patching.proxies import FunctionProxy
 
 _TORCH, _OURS = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, torch_fake))
 
@@ -51,7 +51,7 @@ _SYMBOL_CODE = {
 _FUNCTION_FILE = inspect.getfile(torch.autograd.Function)
 # Our own code that a program may enter. The rest answers for the virtual machine, and would swallow a real effect.
 _WATCHED = _OURS + os.path.join("compiler", "wrappers.py")
-_ENTERED_BY_TORCH = _paths(_OURS, "compiler/ cuda/stand_ins.py cuda/overrides/ cuda/autocast.py symbolic/ _torch/")
+_ENTERED_BY_TORCH = _paths(_OURS, "compiler/ patching/proxies.py cuda/overrides/ cuda/autocast.py symbolic/ _torch/")
 _REFUSED = {
     "reads a tensor's data or memory": (
         "tolist numpy data_ptr const_data_ptr untyped_storage storage _typed_storage __array__ __dlpack__ __repr__ "
@@ -142,7 +142,7 @@ class TorchPolicy(Policy):
         if type(attribute) in (property, staticmethod, classmethod):
             attribute = attribute.fget if type(attribute) is property else attribute.__func__
         file = attribute.__code__.co_filename if type(attribute) is types.FunctionType else ""
-        return (file.startswith(_OURS) and file != _WATCHED) or issubclass(type(attribute), StandInFunction)
+        return (file.startswith(_OURS) and file != _WATCHED) or issubclass(type(attribute), FunctionProxy)
 
     def is_user_file(self, file: str) -> bool:
         return is_user_file(file)

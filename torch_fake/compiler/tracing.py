@@ -29,11 +29,11 @@ from torch_fake.compiler.recorder import SYMBOLS, Slot
 from torch_fake.compiler.session import Session, running, tracing_mode
 from torch_fake.compiler.structures import name_of_frame, open_objects, place_of, positional_names
 from torch_fake.compiler.switches import preserved_switches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.errors import UnsupportedFakeTensorException, UnsupportedOperatorException, describe, explain
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
+from torch_fake.patching.activation import this_thread
 
 aten = torch.ops.aten
 Dynamic = bool | Mapping[str | int, Any] | Sequence[Any] | None

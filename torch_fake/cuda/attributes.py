@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
+from torch_fake.patching.activation import this_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

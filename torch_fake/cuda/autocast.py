@@ -22,8 +22,8 @@ from torch_fake._torch.cuda_autocast import (
 from torch_fake._torch.dispatcher import AUTOCAST_KEY, AUTOCAST_KEY_NAME
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 _BELOW = below(AUTOCAST_KEY)
 _HAS_OWN_ROUTE = "aten::_cudnn_rnn"  # its kernel calls cuDNN

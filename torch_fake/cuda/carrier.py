@@ -12,9 +12,9 @@ from torch_fake._torch.cuda import foreach_type_lists
 from torch_fake._torch.tensors import TensorBase, raw_device
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import as_device, before_first_gpu_tensor, from_carrier, to_carrier
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 _CARRIER_WORDS = (
     (r"\bmeta:(\d)", r"cuda:\1"),

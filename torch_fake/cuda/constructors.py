@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import BUILT_FOR_CUDA, default_device, remember_factories
-from torch_fake.cuda import stand_ins
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import BARE_CUDA, CPU, GPUS, META, as_device, from_carrier, to_carrier
 from torch_fake.engine.list_elements import with_first_element_wrapped
 from torch_fake.engine.unknown_numbers import literal_of
+from torch_fake.patching.activation import this_thread
 from torch_fake.rules.raw_memory import from_unknown_elements
 
 Original = Callable[..., Any]
@@ -62,8 +61,8 @@ def _new_tensor(original: Original, tensor: Tensor, /, *args: Any, **options: An
 
 
 for _name in ("tensor", "as_tensor", "asarray"):
-    stand_ins.replace_function(_name, _from_data)
-stand_ins.replace_method("new_tensor", _new_tensor)
+    patches.replace_function(_name, _from_data)
+patches.replace_method("new_tensor", _new_tensor)
 remember_factories()
 
 
@@ -121,11 +120,11 @@ def _new_device(*args: Any, **options: Any) -> torch.device:
 
 
 if not BUILT_FOR_CUDA:  # C++ takes an integer for the accelerator that torch was built for
-    stand_ins.replace_class("device", _new_device)
+    patches.replace_class("device", _new_device)
     patches.replaces(torch.fft, "fftfreq", "rfftfreq")(_with_integer_device)
     for _name in _FACTORIES:
-        stand_ins.replace_function(_name, _with_integer_device, only_for_integers=True)
+        patches.replace_function(_name, _with_integer_device, only_for_integers=True)
     for _name in ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"):
-        stand_ins.replace_method(_name, _with_integer_device)
+        patches.replace_method(_name, _with_integer_device)
     for _name in ("to", "cuda"):
-        stand_ins.replace_method(_name, _move)
+        patches.replace_method(_name, _move)

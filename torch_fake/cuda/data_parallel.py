@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.cuda.attributes import answers
 from torch_fake.engine import patches
 from torch_fake.engine.devices import CPU, as_device
+from torch_fake.engine.patches import answers
 
 _C = torch._C
 

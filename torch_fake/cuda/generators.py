@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.cuda import attributes, stand_ins
-from torch_fake.engine.activation import this_thread
+from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.devices import BARE_CUDA, GPUS
 from torch_fake.engine.inference import Call
@@ -21,6 +20,7 @@ from torch_fake.engine.operators import Operator, check, depends_on
 from torch_fake.engine.randomness import CpuGenerator, Generators
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
+from torch_fake.patching.activation import this_thread
 
 _Generator: Any = torch._C.Generator
 _STATE = struct.Struct("=QQ")
@@ -130,9 +130,9 @@ def _new_generator(device: Any = "cpu") -> Any:
     return GpuGenerator(BARE_CUDA if device.index is None else _default_generator(device.index).device)
 
 
-attributes.computed(torch.cuda, "default_generators", _default_generators)
-attributes.answers(torch._C, "_accelerator_getDefaultGenerator")(_default_generator)
-stand_ins.replace_class("Generator", _new_generator)
+patches.computed(torch.cuda, "default_generators", _default_generators)
+patches.answers(torch._C, "_accelerator_getDefaultGenerator")(_default_generator)
+patches.replace_class("Generator", _new_generator)
 
 
 def _takes_generator(op: Operator) -> bool:

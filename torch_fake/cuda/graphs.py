@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from torch_fake.cuda import stand_ins
 from torch_fake.cuda.allocator import GraphPool
 from torch_fake.cuda.listeners import Listener, Stream
 from torch_fake.cuda.machine import current_machine
@@ -121,7 +120,7 @@ def _new_graph(kind: type, *args: Any, **options: Any) -> VirtualGraph:
     return VirtualGraph(*args, **options)
 
 
-stand_ins.constructs(_CudaGraph, _new_graph)
+patches.constructs(_CudaGraph, _new_graph)
 patches.replaces(torch.cuda.graphs, "_graph_pool_handle")(lambda original: _new_pool_id())
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from torch_fake.cuda import attributes, stand_ins
 from torch_fake.engine import patches
-from torch_fake.engine.activation import depth, this_thread
 from torch_fake.engine.devices import BARE_CUDA, as_device
 from torch_fake.engine.list_elements import with_first_element_wrapped
+from torch_fake.patching.activation import depth, this_thread
 
 Original = Callable[..., Any]
 _NAMES = [
@@ -72,8 +71,8 @@ class _LegacyType(type):
 
 for _name in _NAMES:
     _namespace = {"__module__": "torch.cuda", "original": getattr(torch.cuda, _name)}
-    attributes.constant(torch.cuda, _name, _LegacyType(_name, (), _namespace))
-    stand_ins.replace_class(_name, functools.partial(_construct_on_cpu, getattr(torch, _name)))
+    patches.constant(torch.cuda, _name, _LegacyType(_name, (), _namespace))
+    patches.replace_class(_name, functools.partial(_construct_on_cpu, getattr(torch, _name)))
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:
@@ -90,7 +89,7 @@ def _type(original: Original, tensor: Tensor, /, dtype: Any = None, non_blocking
         return name.replace(".meta.", ".cuda.") if tensor.is_cuda else name
     if (on_gpu := _cuda_dtype(dtype)) is not None:
         return tensor.to(tensor.device if tensor.is_cuda else BARE_CUDA, on_gpu, non_blocking, **options)
-    return original(tensor, stand_ins.original_of(dtype), non_blocking, **options)
+    return original(tensor, patches.original_of(dtype), non_blocking, **options)
 
 
 def _new(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
@@ -101,8 +100,8 @@ def _new(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> T
     return original(tensor, *map(with_first_element_wrapped, args), **options)
 
 
-stand_ins.replace_method("type", _type)
-stand_ins.replace_method("new", _new)
+patches.replace_method("type", _type)
+patches.replace_method("new", _new)
 
 
 class _DefaultType(threading.local):
@@ -146,7 +145,7 @@ def _follow_default_type() -> None:
 def _set_default_type(original: Original, kind: Any) -> None:
     """C++ would make CUDA the default of every thread, and initialise it."""
     is_cuda = _cuda_dtype(kind) is not None
-    original(stand_ins.original_of(getattr(torch, kind.__name__) if is_cuda else kind))
+    original(patches.original_of(getattr(torch, kind.__name__) if is_cuda else kind))
     if is_cuda:
         _follow_default_type()
     _use_cuda_by_default(is_cuda)

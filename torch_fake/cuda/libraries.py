@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import BUILT_FOR_CUDA
-from torch_fake.cuda import attributes
-from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.presets import GENERATIONS
 from torch_fake.engine import patches
+from torch_fake.engine.patches import answers
 from torch_fake.rules.common.toolkit import is_empty
 
 _C: Any = torch._C
@@ -36,9 +35,9 @@ _real_attention_order = _C._get_sdp_priority_order
 _cudnn, _cudnn_rnn = (vars(module).get("m", module) for module in (torch.backends.cudnn, torch.backends.cudnn.rnn))
 
 if not BUILT_FOR_CUDA:
-    attributes.constant(torch.version, "cuda", _CUDA_VERSION)
-    attributes.constant(_C, "_has_cuda", True)
-    attributes.constant(_C, "_has_cudnn", True)
+    patches.constant(torch.version, "cuda", _CUDA_VERSION)
+    patches.constant(_C, "_has_cuda", True)
+    patches.constant(_C, "_has_cudnn", True)
     answers(_C, "_cuda_get_cudnn_benchmark_limit")(lambda: 10)
     answers(_C, "_cuda_set_cudnn_benchmark_limit")(lambda limit: None)  # no algorithm is ever tried
     answers(_C, "_is_flash_attention_available")(lambda: True)

@@ -15,9 +15,9 @@ from torch_fake.cuda.implicit_waits import WaitsAfterOps, WaitsBeforeOps
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.presets import find_preset
 from torch_fake.cuda.visibility import Visibility
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.cuda.backward import Backward

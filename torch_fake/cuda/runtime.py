@@ -14,8 +14,6 @@ from typing import Any
 import torch
 
 from torch_fake._torch.cuda import CUDA_DEVICE_TYPE
-from torch_fake.cuda import attributes
-from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.listeners import Listener, Stream
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.properties import DeviceProperties
@@ -23,6 +21,7 @@ from torch_fake.cuda.streams import gpu_index, make_current, stream_behind, stre
 from torch_fake.engine import patches
 from torch_fake.engine.devices import BARE_CUDA, CPU
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.patches import answers
 from torch_fake.engine.unknown_numbers import UnknownNumber
 from torch_fake.rules.common.toolkit import NUMBERS
 
@@ -67,7 +66,7 @@ def _is_initialized(original: Original) -> bool:
     return device_count() > 0
 
 
-attributes.computed(torch.cuda, "_initialized", lambda: device_count() > 0)
+patches.computed(torch.cuda, "_initialized", lambda: device_count() > 0)
 
 
 def refuse_driver_call(subject: str, *args: Any, **kwargs: Any) -> None:
@@ -150,7 +149,9 @@ def _properties(index: int) -> DeviceProperties:
 
 
 # A global of torch.cuda that real initialisation defines.
-patches.replaces(torch.cuda, "_get_device_properties")(lambda original, index: _properties(index))
+patches.patch(torch.cuda, "_get_device_properties", why="TODO", if_absent="add")(
+    lambda original, index: _properties(index)
+)
 
 
 @answers(_C, "_cuda_canDeviceAccessPeer")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from torch_fake._torch.cuda import CUDA_DEVICE_TYPE, new_as
-from torch_fake.cuda import stand_ins
 from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import HIGHEST_PRIORITY, Machine, current_machine, machine_of
+from torch_fake.engine import patches
 from torch_fake.engine.devices import BARE_CUDA, GPUS
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.inference import Call
@@ -203,8 +203,8 @@ def _new_event(
     return _event_handle(current_machine(), enable_timing, kind)
 
 
-stand_ins.constructs(_CudaStream, _new_stream)
-stand_ins.constructs(_CudaEvent, _new_event)
+patches.constructs(_CudaStream, _new_stream)
+patches.constructs(_CudaEvent, _new_event)
 
 
 def _means_gpu(device: Any) -> bool:
@@ -225,8 +225,8 @@ def _new_any_event(device: Any = None, **options: bool) -> Any:
     return _new_event(VirtualEvent, **options) if _means_gpu(device) else _AnyEvent(device, **options)
 
 
-stand_ins.replace_class("Stream", _new_any_stream)
-stand_ins.replace_class("Event", _new_any_event)
+patches.replace_class("Stream", _new_any_stream)
+patches.replace_class("Event", _new_any_event)
 
 
 @handler(torch.ops.aten.record_stream, reason="takes a stream", observed=False)

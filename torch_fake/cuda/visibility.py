@@ -7,9 +7,9 @@ import re
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import MAX_GPUS
 from torch_fake.engine.patches import replaces
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.cuda.machine import Machine

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.memory import running_backward
 from torch_fake._torch.tensors import raw_storage, transform_layer
-from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.creation import allocate_bytes
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
@@ -22,6 +21,7 @@ from torch_fake.engine.storage import FakeStorage
 from torch_fake.engine.tensor import FakeTensor, new_view
 from torch_fake.engine.tensor_table import TensorTable
 from torch_fake.engine.values import is_small, literal
+from torch_fake.patching.activation import ordinary_autograd, this_thread
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine

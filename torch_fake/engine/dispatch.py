@@ -14,10 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import Self
 
 from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot, torch_function_guard
-from torch_fake.engine import activation, devices, imports, patches
+from torch_fake.engine import devices
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.assumptions import Assumptions
-from torch_fake.engine.blocks import Block, Undo
 from torch_fake.engine.cache import DispatchCache, Key
 from torch_fake.engine.conversion import Converter
 from torch_fake.engine.errors import add_context
@@ -30,9 +29,11 @@ from torch_fake.engine.operators import OPERATORS, Operator, operator_for
 from torch_fake.engine.planning import handler_for, run_and_plan, run_handler
 from torch_fake.engine.randomness import Generators
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching import activation, registry
+from torch_fake.patching.interrupts import Block, Undo
 
 _NO_KWARGS: Kwargs = {}
-_entering = threading.RLock()  # a thread must not run ahead while another is still adapting libraries
+_entering = threading.RLock()  # over the gradients that the first thread to enter lends
 
 
 class _PerThread(threading.local):
@@ -132,10 +133,9 @@ class Engine(Block, TorchDispatchMode):
 
     def _enter(self) -> Self:
         level = activation.depth()
-        patches.hold(level)
+        registry.hold(level)
         with _entering:
             if activation.this_thread.engine is not self:
-                imports.adapt_loaded_modules()
                 self.generators.follow_real_seed()
             if not self._entries:
                 self.converter.lend_gradients()
@@ -154,7 +154,7 @@ class Engine(Block, TorchDispatchMode):
             self._entries.discard((threading.get_ident(), level))
             if not self._entries:
                 self.converter.take_back_gradients()
-        patches.release(level)
+        registry.release(level)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

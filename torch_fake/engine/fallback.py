@@ -13,7 +13,6 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, run_cpu_kernel
 from torch_fake._torch.structured import Interceptor
 from torch_fake._torch.tensors import raw_storage, set_bits, set_geometry
-from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.errors import (
@@ -24,6 +23,7 @@ from torch_fake.engine.errors import (
     explain,
 )
 from torch_fake.engine.operators import Operator, operator_for
+from torch_fake.patching.activation import unset_fake_temporarily
 
 if TYPE_CHECKING:
     from torch_fake.engine.inference import Call

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from torch_fake.engine import refusals
 from torch_fake.engine.assumptions import UNCOMPILED, Assumptions, brief
 from torch_fake.engine.frames import Line
+from torch_fake.patching.problems import unpatched
 
 # A note may begin with one of these and a colon. Reports list notes in this order, so the gravest are by the verdict.
-LABELS = ("Assumed", "Not used", "Compilation", "Ranks", "Refused", "Note", "Processes", "Unseen", "Lost")
+LABELS = ("Assumed", "Not used", "Compilation", "Unpatched", "Ranks", "Refused", "Note", "Processes", "Unseen", "Lost")
 _LISTED = 3
 
 
@@ -38,7 +39,15 @@ class Notes:
     def __iter__(self) -> Iterator[Note]:
         refusals.settle_all(self)
         assumed = () if self.assumptions is None else _assumed(self.assumptions)
-        return iter(dict.fromkeys([*map(Note, assumed), *self._notes.copy().values()]))
+        return iter(
+            dict.fromkeys(
+                [
+                    *map(Note, assumed),
+                    *map(Note, _unpatched(self.assumptions is not None)),
+                    *self._notes.copy().values(),
+                ]
+            )
+        )
 
 
 def labelled(text: str) -> tuple[str, str]:
@@ -55,6 +64,12 @@ def _assumed(assumptions: Assumptions) -> Iterator[str]:
         yield f"Assumed: {each} (used {counted(each.uses, 'time')})" if each.uses else f"Not used: --assume {each}"
     for what, lines in places.items():
         yield f"{'Compilation' if what.endswith(UNCOMPILED) else 'Assumed'}: {what}: {some(map(brief, lines))}"
+
+
+def _unpatched(is_run: bool) -> Iterator[str]:
+    if patches := unpatched(for_run=is_run):
+        targets = some(dict.fromkeys(patch.target for patch in patches))
+        yield f"Unpatched: {targets}, so code that relies on it may go wrong. `torch-fake doctor` has more."
 
 
 def some(items: Iterable[str]) -> str:

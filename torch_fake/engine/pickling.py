@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.contents import Contents, Origin
 from torch_fake.engine.creation import allocate_bytes
 from torch_fake.engine.devices import META
@@ -22,6 +21,7 @@ from torch_fake.engine.metadata import intern
 from torch_fake.engine.storage import FakeStorage
 from torch_fake.engine.tensor import FakeTensor, new_view
 from torch_fake.engine.values import Value, ValueLost, is_small, literal
+from torch_fake.patching.activation import this_thread
 
 FORMAT_VERSION = 1
 LOADED = Origin("a checkpoint")

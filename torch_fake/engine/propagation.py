@@ -9,7 +9,6 @@ from torch import SymInt, Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, map_tensors, tensors_in
 from torch_fake.engine.cache import Plan
 from torch_fake.engine.comparison import require_match
@@ -20,6 +19,7 @@ from torch_fake.engine.operators import Operator
 from torch_fake.engine.randomness import generator_overload
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import Value, laid_out, literal
+from torch_fake.patching.activation import unset_fake_temporarily
 
 
 def _carried(fake: FakeTensor) -> Value | None:

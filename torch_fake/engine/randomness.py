@@ -9,12 +9,12 @@ import torch
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, OpOverload, real_kernels
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.devices import CPU
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import known_value
+from torch_fake.patching.activation import this_thread
 
 _REAL_GENERATOR: Any = torch.default_generator
 _Generator = torch._C.Generator

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.assumptions import brief
 from torch_fake.engine.frames import Line, is_user_file
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.engine.errors import FakeTensorError

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.contents import Contents
 from torch_fake.engine.errors import describe, explain
@@ -26,6 +25,7 @@ from torch_fake.engine.patches import replaces
 from torch_fake.engine.unknown_exits import leave
 from torch_fake.engine.unknown_numbers import MARK, is_unknown_array
 from torch_fake.engine.values import Operand, Value, ValueLost, known_value
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine

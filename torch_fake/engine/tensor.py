@@ -27,13 +27,13 @@ from torch_fake._torch.tensors import (
     share_storage,
 )
 from torch_fake.engine import reading
-from torch_fake.engine.activation import ordinary_autograd, this_thread
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.contents import Contents
 from torch_fake.engine.devices import META
 from torch_fake.engine.metadata import Metadata, Size, intern, size_key, span_nbytes
 from torch_fake.engine.storage import FakeStorage, address_of, resize
 from torch_fake.engine.values import is_small, known_value
+from torch_fake.patching.activation import ordinary_autograd, this_thread
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine

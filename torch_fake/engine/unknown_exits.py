@@ -14,10 +14,10 @@ import sys
 from types import CodeType, FrameType
 from typing import ClassVar, NamedTuple
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.assumptions import brief
 from torch_fake.engine.frames import Line, is_user_file, user_line
 from torch_fake.engine.notes import Notes
+from torch_fake.patching.activation import this_thread
 
 # Rewritten code loads this constant right after each call whose result it follows.
 FOLLOWED = "<followed by torch_fake>"

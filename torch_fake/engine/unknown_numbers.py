@@ -10,13 +10,13 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import map_instances, tensors_in
 from torch_fake.engine.assumptions import FINITE, Assumptions
 from torch_fake.engine.contents import Origin
 from torch_fake.engine.errors import DataDependentOutputException, explain
 from torch_fake.engine.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
 from torch_fake.engine.unknown_exits import Exits, leave
+from torch_fake.patching.activation import this_thread
 
 # What an unknown leaves as a bare float. Arithmetic keeps its payload, and float16 is wide enough for it.
 MARK_BITS, MARK_MASK = 0x7FFD_5400_0000_0000, 0x7FFF_FFFF_FFFF_FFFF

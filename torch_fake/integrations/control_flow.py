@@ -13,7 +13,7 @@ from torch_fake._torch.flex import has_other_dispatch_modes
 from torch_fake.engine import patches
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.errors import DynamicOutputShapeException, UnsupportedOperatorException, describe, explain
-from torch_fake.engine.imports import when_imported
+from torch_fake.engine.patches import when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
 

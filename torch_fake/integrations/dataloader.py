@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader, Dataset
 from torch_fake._torch import data as torch_data
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.devices import CPU
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.values import is_small
+from torch_fake.patching.activation import this_thread
 
 
 class _Thread(threading.local):

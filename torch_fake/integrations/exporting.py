@@ -10,8 +10,7 @@ from torch import Tensor
 
 from torch_fake._torch.cuda import READ_BY_TRACERS
 from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import current_assumptions
 

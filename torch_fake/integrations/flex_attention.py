@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.flex import has_other_dispatch_modes, index_with_tensors, with_stride_order
-from torch_fake.engine.activation import this_thread
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions, forget_values
 from torch_fake.integrations.uncompiled import FUSED
+from torch_fake.patching.activation import this_thread
 
 _IS_COMPILED = "flex_attention is compiled into one kernel"
 

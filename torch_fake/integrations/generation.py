@@ -13,8 +13,7 @@ import torch
 
 from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.assumptions import answer_with_local
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_exits import leave
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked

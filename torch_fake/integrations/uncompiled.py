@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from torch_fake.engine.assumptions import UNCOMPILED
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions
 
 # For functions of torch whose eager memory is far from what they take compiled.

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torch_fake._torch.backends import without_routes
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine.activation import ordinary_autograd
 from torch_fake.engine.inference import Call
 from torch_fake.engine.operators import depends_on, handler
 from torch_fake.engine.routing import route
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.values import is_small, known_value
+from torch_fake.patching.activation import ordinary_autograd
 from torch_fake.rules.common.layouts import elementwise_strides, like, wrap_dim
 from torch_fake.rules.common.registration import static_rule
 from torch_fake.rules.common.toolkit import empty, strided

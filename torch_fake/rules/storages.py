@@ -7,7 +7,6 @@ import torch
 
 from torch_fake._torch.tensors import raw_storage, raw_storage_device, set_geometry
 from torch_fake.engine import patches
-from torch_fake.engine.activation import unset_fake_temporarily
 from torch_fake.engine.contents import new_contents
 from torch_fake.engine.creation import allocate_bytes, contiguous_strides
 from torch_fake.engine.devices import from_carrier
@@ -16,6 +15,7 @@ from torch_fake.engine.metadata import Size, intern
 from torch_fake.engine.operators import handler
 from torch_fake.engine.storage import FakeStorage
 from torch_fake.engine.tensor import FakeTensor, new_fake, restride
+from torch_fake.patching.activation import unset_fake_temporarily
 
 aten = torch.ops.aten
 _REASON = "takes a storage"

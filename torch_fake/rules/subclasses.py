@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,8 +7,7 @@ import warnings
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import Unknown, UnknownNumber, current_assumptions, is_unknown_array
 from torch_fake.runner.restoring import for_numpy

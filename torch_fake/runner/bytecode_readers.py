@@ -8,8 +8,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torch_fake.engine.arguments import map_instances
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.runner.library_code import nested_code
 from torch_fake.runner.restoring import Helpers
 

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.frames import is_user_file
 from torch_fake.engine.unknown_exits import ARRAY_LIBRARIES, DISPLAYS, report_unclaimed
+from torch_fake.patching.activation import this_thread
 from torch_fake.runner import bytecode_readers  # noqa: F401
 from torch_fake.runner.library_code import with_rewritten_functions
 from torch_fake.runner.rewriting import rewritten
-from torch_fake.sandbox.membership import current, using
+from torch_fake.sandbox.membership import using
 from torch_fake.sandbox.policy import is_within
 
 # Following unknown numbers through these would cost much at import, and would not get far.
@@ -53,13 +53,13 @@ class _Finder:
         return spec
 
     def _is_users(self, file: str) -> bool:
-        file = os.path.abspath(current.overlay.virtual(file) if current.overlay else file)
+        file = os.path.abspath(this_thread.overlay.virtual(file) if this_thread.overlay else file)
         return "-packages" not in file and any(is_within(file, folder) for folder in self.folders)
 
 
 def _find_in_scratch(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     """A module that the script has written, or unpacked."""
-    if (overlay := current.overlay) is None or overlay.is_untouched:
+    if (overlay := this_thread.overlay) is None or overlay.is_untouched:
         return None
     folders = [overlay.upper(overlay.virtual(os.path.abspath(each))) for each in (sys.path if path is None else path)]
     with using(None):

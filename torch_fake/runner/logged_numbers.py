@@ -13,9 +13,8 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torch_fake.engine.assumptions import FINITE, answer_with_local
-from torch_fake.engine.imports import when_imported
 from torch_fake.engine.non_finite import examples, spread
-from torch_fake.engine.patches import assign, replaces
+from torch_fake.engine.patches import assign, replaces, when_imported
 from torch_fake.engine.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import (
     UnknownNumber,

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions
 
 _BLACK = "a picture of unknown data is black, unless --assume gives a number for its line"

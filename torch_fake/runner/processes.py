@@ -20,11 +20,12 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import torch_fake
+from torch_fake.patching.activation import this_thread
 from torch_fake.runner import startup
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.steps import StepsDone
 from torch_fake.sandbox.environment import for_child
-from torch_fake.sandbox.membership import current, expect_other_processes, guards, using
+from torch_fake.sandbox.membership import expect_other_processes, guards, using
 from torch_fake.sandbox.overlay.redirection import is_path, to_read
 from torch_fake.sandbox.programs import admit
 
@@ -105,7 +106,7 @@ def _start(original: Any, process: Any, *call: Any) -> None:
         args, executable, shell = ["true"], None, False
     words = [*(["/bin/sh", "-c"] if shell else []), *([args] if is_path(args) else args)]
     env = _environment_for([executable, *words[1:]] if executable else words, cwd, env)
-    cwd = to_read(cwd) if cwd and current.overlay else cwd
+    cwd = to_read(cwd) if cwd and this_thread.overlay else cwd
     with using(None):
         original(process, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest)
 

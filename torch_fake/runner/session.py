@@ -21,10 +21,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from torch_fake.api import FakeTensorMode
-from torch_fake.engine import patches, refusals
-from torch_fake.engine.activation import unset_fake_temporarily
+from torch_fake.engine import refusals
 from torch_fake.engine.assumptions import Assumption
 from torch_fake.engine.health import assume_healthy
+from torch_fake.patching import registry
+from torch_fake.patching.activation import unset_fake_temporarily
 from torch_fake.runner import (  # noqa: F401
     child_notes,
     children,
@@ -198,12 +199,12 @@ class Session:
 
     @contextmanager
     def taking_the_process(self) -> Iterator[None]:
-        with loading_for_the_run(*self.folders), self.joined(), self.steps.counting():
+        with registry.held_for_run(), loading_for_the_run(*self.folders), self.joined(), self.steps.counting():
             yield
 
     def stay_dry(self) -> None:
         """For the rest of the process: the program's finalisers still run when the interpreter shuts down."""
-        patches.hold(self)
+        registry.hold(self, for_run=True)
         membership.enter_for_good(self.sandbox)
 
     @contextmanager

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from torch_fake._torch.memory import ACCUMULATE_GRAD, running_backward
 from torch_fake.analysis.steps import Steps, first_parameter
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.arguments import tensors_in
+from torch_fake.patching.activation import this_thread
 
 
 class StepsDone(SystemExit):

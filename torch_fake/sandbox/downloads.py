@@ -12,16 +12,17 @@ from typing import Any
 
 import torch.hub
 
-from torch_fake.engine.imports import when_imported
+from torch_fake.engine.patches import when_imported
+from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.kept import signature
-from torch_fake.sandbox.membership import current, guards, using
+from torch_fake.sandbox.membership import guards, using
 from torch_fake.sandbox.policy import Sandbox, is_within
 
 
 @contextmanager
 def downloading() -> Iterator[list[Any]]:
     """Add paths to the list. Of those, what the block itself has written is kept; a cache hit may be the script's."""
-    sandbox, paths = current.sandbox, list[Any]()
+    sandbox, paths = this_thread.sandbox, list[Any]()
     assert sandbox is not None
     start = _tick(sandbox)
     yield paths

@@ -8,7 +8,8 @@ import shutil
 from typing import Any
 
 from torch_fake.engine.errors import FakeTensorError, explain
-from torch_fake.sandbox.membership import current, guards, using
+from torch_fake.patching.activation import this_thread
+from torch_fake.sandbox.membership import guards, using
 from torch_fake.sandbox.policy import Sandbox
 
 MOST_COPIED_BYTES = 4 << 30
@@ -17,7 +18,7 @@ MOST_COPIED_BYTES = 4 << 30
 @guards(os, "rename", "replace", "link")
 def _across_layers(original: Any, src: Any, dst: Any, **options: Any) -> None:
     """Copy where the kernel says EXDEV."""
-    sandbox = current.sandbox
+    sandbox = this_thread.sandbox
     if sandbox is None or not sandbox.has_overlayfs:
         return original(src, dst, **options)
     source, target = _full_path(src, options.get("src_dir_fd")), _full_path(dst, options.get("dst_dir_fd"))

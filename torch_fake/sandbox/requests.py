@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from torch_fake.engine.errors import explain
-from torch_fake.engine.imports import when_imported
+from torch_fake.engine.patches import when_imported
 from torch_fake.sandbox import addresses
 from torch_fake.sandbox.membership import guards
 from torch_fake.sandbox.refusals import RefusedRequest

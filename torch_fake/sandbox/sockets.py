@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch_fake.engine.errors import explain
+from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox import addresses
 from torch_fake.sandbox.linux import supervisor
-from torch_fake.sandbox.membership import current, guards
+from torch_fake.sandbox.membership import guards
 from torch_fake.sandbox.policy import Sandbox
 from torch_fake.sandbox.refusals import RefusedAccess
 
@@ -32,11 +33,11 @@ def checked_client() -> Iterator[None]:
 
 def closed_sandbox() -> Sandbox | None:
     """The thread's, unless the user lets it send."""
-    return None if current.sandbox is None or current.sandbox.allowed.uploads else current.sandbox
+    return None if this_thread.sandbox is None or this_thread.sandbox.allowed.uploads else this_thread.sandbox
 
 
 def _vetted(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if current.sandbox is None or not current.sandbox.has_supervisor:
+    if this_thread.sandbox is None or not this_thread.sandbox.has_supervisor:
         return function(*args, **kwargs)
     try:
         supervisor.tell(supervisor.VETTED)
@@ -73,8 +74,8 @@ def _look_up(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _bind(original: Any, connection: socket.socket, address: Any) -> None:
     """The socket is the run's own from now on."""
     original(connection, address)
-    if current.sandbox is not None and connection.family in (socket.AF_UNIX, *_INTERNET):
-        addresses.claim(current.sandbox, _address(connection, connection.getsockname()))
+    if this_thread.sandbox is not None and connection.family in (socket.AF_UNIX, *_INTERNET):
+        addresses.claim(this_thread.sandbox, _address(connection, connection.getsockname()))
 
 
 @guards(socket.socket, "connect")

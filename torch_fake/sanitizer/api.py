@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from typing_extensions import Self
 
-from torch_fake.engine.activation import this_thread
 from torch_fake.mode import ON_ENTRY, FakeTensorMode
+from torch_fake.patching.activation import this_thread
 from torch_fake.sanitizer.detector import Detector
 from torch_fake.sanitizer.reports import CUDASanitizerErrors, UnsynchronizedAccessError
 

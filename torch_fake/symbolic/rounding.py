@@ -6,7 +6,7 @@ from typing import Any
 from torch import SymInt
 
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
+from torch_fake.patching.activation import this_thread
 
 
 def _with_negative_digits(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_fake.cuda import stand_ins
 from torch_fake.cuda.allocator import AllocatorConfig, CachingAllocator, memory_snapshot
-from torch_fake.cuda.attributes import answers
 from torch_fake.cuda.runtime import refuse_driver_call
 from torch_fake.cuda.streams import gpu_index
 from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread
 from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.patches import answers
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.cuda.memory.model import Memory
@@ -142,7 +141,7 @@ def _new_pool(*args: Any, **kwargs: Any) -> None:
     _refuse("the virtual GPU has no torch.cuda.MemPool.")
 
 
-stand_ins.constructs(torch.cuda.MemPool, _new_pool)
+patches.constructs(torch.cuda.MemPool, _new_pool)
 
 answers(_C, "_cuda_hostMemoryStats")(lambda: _memory().pinned.statistics())
 answers(_C, "_cuda_resetPeakHostMemoryStats")(lambda: _memory().pinned.reset_peaks())

@@ -18,12 +18,11 @@ from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, e
 from torch_fake.engine.pickling import rebuild_fake_storage, transfer
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.storage import FakeStorage
+from torch_fake.patching.activation import this_thread
 
 SAFETENSORS_MARK = "fake tensors, saved by torch_fake: they hold no weights, and load only inside a FakeTensorMode"
 _MARKS = rebuild_fake_storage.__name__.encode(), SAFETENSORS_MARK.encode()
 _SEARCHED_BYTES = 1 << 24
-# Each says whether a write to the path goes elsewhere, as most do under `torch-fake run`.
-REDIRECTIONS: list[Callable[[Any], bool]] = []
 
 
 def _holds_fakes(path: str) -> bool:
@@ -38,7 +37,9 @@ def _holds_fakes(path: str) -> bool:
 
 
 def _is_at_risk(path: Any) -> bool:
-    return not any(redirects(path) for redirects in REDIRECTIONS) and os.path.isfile(path) and os.path.getsize(path) > 0
+    sandbox = this_thread.sandbox
+    is_real = sandbox is None or sandbox.is_allowed(os.path.realpath(os.fsdecode(path)))
+    return is_real and os.path.isfile(path) and os.path.getsize(path) > 0
 
 
 def require_replaceable(path: Any) -> None:

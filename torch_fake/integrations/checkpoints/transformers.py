@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from torch_fake.engine.frames import user_frame
-from torch_fake.engine.imports import when_imported
 from torch_fake.engine.operators import handler
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.unknown_numbers import current_assumptions
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable

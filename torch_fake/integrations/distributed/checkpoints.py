@@ -8,9 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
-from torch_fake.integrations.aliases import replace_everywhere
+from torch_fake.engine.patches import replace_everywhere, replaces, when_imported
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_fake.cuda import attributes
+from torch_fake.engine import patches
 from torch_fake.engine.patches import replaces
 from torch_fake.integrations.distributed.reducer import Reducer
 
@@ -36,8 +36,8 @@ class Logger:
     _set_comm_hook_name = _set_uneven_input_join = _set_static_graph = _ignore
 
 
-attributes.constant(dist, "Reducer", Reducer)
-attributes.constant(dist, "Logger", Logger)
+patches.constant(dist, "Reducer", Reducer)
+patches.constant(dist, "Logger", Logger)
 
 
 @replaces(dist, "_register_comm_hook")

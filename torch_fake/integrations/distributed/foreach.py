@@ -10,8 +10,7 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 
 
 def _first_number_only(argument: Any) -> Any:

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 
 
 class _Shards:

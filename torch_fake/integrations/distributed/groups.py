@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from torch_fake._torch.distributed import fake_backend_for, name_backend
-from torch_fake.cuda import stand_ins
 from torch_fake.engine import patches
 from torch_fake.engine.errors import DataDependentOutputException, explain
 from torch_fake.engine.patches import replaces
@@ -69,7 +68,7 @@ _stores: list[LoneStore] = []  # C++ does not keep the Python half of a store al
 
 replaces(_rendezvous, "_create_c10d_store", "FileStore")(lambda original, *args, **kwargs: LoneStore())
 for _name in {"TCPStore", "FileStore", "HashStore"} & vars(dist).keys():
-    stand_ins.replace_class(_name, LoneStore, dist)
+    patches.replace_class(_name, LoneStore, dist)
 replaces(distributed_c10d, "_store_based_barrier")(lambda original, *args, **kwargs: None)
 
 

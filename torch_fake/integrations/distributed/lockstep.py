@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.modules import _functions as batch_norm
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_fake.engine.imports import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensor import FakeTensor
 
 

@@ -14,8 +14,8 @@ from torch.distributed import distributed_c10d
 
 from torch_fake._torch.distributed import device_types
 from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.engine.patches import replace_everywhere
 from torch_fake.engine.unknown_numbers import current_assumptions
-from torch_fake.integrations.aliases import replace_everywhere
 
 SAME_OBJECTS = "every rank gives the same Python object as this one"
 

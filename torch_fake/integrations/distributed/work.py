@@ -15,8 +15,8 @@ from torch import Tensor
 
 from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import Machine
-from torch_fake.engine.activation import depth
 from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.patching.activation import depth
 
 # NCCL lets go of the tensors of a collective that nobody waits for some time after it has finished.
 _RECENT = 16

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_fake.cuda.indexing import with_tensors
 from torch_fake.engine import patches
-from torch_fake.engine.imports import when_imported
+from torch_fake.engine.patches import when_imported
 from torch_fake.engine.reading import read_wrapper
 from torch_fake.engine.tensor import FakeTensor
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from torch_fake.engine.imports import when_imported
+from torch_fake.engine.patches import when_imported
 from torch_fake.sandbox.membership import redirects
 from torch_fake.sandbox.overlay.redirection import Translating, is_path, resolve, to_read, to_write
 

@@ -16,8 +16,9 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from torch_fake.engine import patches
-from torch_fake.engine.imports import when_imported
-from torch_fake.sandbox.membership import current, redirects
+from torch_fake.engine.patches import when_imported
+from torch_fake.patching.activation import this_thread
+from torch_fake.sandbox.membership import redirects
 from torch_fake.sandbox.overlay.redirection import Translating, folder_of, is_path, resolve
 from torch_fake.sandbox.overlay.tree import Overlay, failure
 
@@ -82,7 +83,7 @@ def _follows(original: Any, options: dict[str, Any]) -> bool:
 
 @redirects(os, "stat", "lstat", "access", "readlink", "statvfs", "pathconf", "getxattr", "listxattr")
 def _inspect(original: Any, path: Any = None, *args: Any, **options: Any) -> Any:
-    if current.overlay.is_untouched or not is_path(path):  # type: ignore[union-attr]
+    if this_thread.overlay.is_untouched or not is_path(path):  # type: ignore[union-attr]
         return original(path, *args, **options)
     with Translating(path) as overlay:
         if not os.fspath(path):
@@ -174,7 +175,7 @@ def _change_folder(original: Any, path: Any) -> None:
 @redirects(os, "getcwd", "getcwdb")
 def _current_folder(original: Any) -> Any:
     actual = original()
-    return _typed_like(actual, current.overlay.virtual(os.fsdecode(actual)))  # type: ignore[union-attr]
+    return _typed_like(actual, this_thread.overlay.virtual(os.fsdecode(actual)))  # type: ignore[union-attr]
 
 
 def _folder(overlay: Overlay, path: Any) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torch_fake.sandbox.membership import current
+from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.overlay.tree import Overlay
 
 
@@ -16,10 +16,10 @@ class Translating:
         self._paths = paths
 
     def __enter__(self) -> Overlay:
-        assert current.overlay is not None
-        self._overlay = current.overlay
+        assert this_thread.overlay is not None
+        self._overlay = this_thread.overlay
         self._overlay.lock.acquire()
-        current.overlay = None
+        this_thread.overlay = None
         try:
             self._overlay.catch_up()
         except BaseException:
@@ -28,7 +28,7 @@ class Translating:
         return self._overlay
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        current.overlay = self._overlay
+        this_thread.overlay = self._overlay
         self._overlay.lock.release()
         if isinstance(error, OSError) and error.filename is not None:
             for field, path in zip(("filename", "filename2"), self._paths, strict=False):

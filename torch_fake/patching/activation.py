@@ -1,4 +1,4 @@
-"""Which mode each thread is in."""
+"""Which mode, and which run's sandbox, each thread is in."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ from torch_fake._torch.dispatcher import (
     set_thread_switches,
     thread_switches,
 )
-from torch_fake.engine.blocks import Block, Undo
+from torch_fake.patching.interrupts import Block, Undo
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
+    from torch_fake.sandbox.overlay.tree import Overlay
+    from torch_fake.sandbox.policy import Sandbox
 
 
 class _Thread(threading.local):
     # Unlike torch's mode slot, this stays set while an op is being dispatched.
     engine: Engine | None = None
+    sandbox: Sandbox | None = None
+    overlay: Overlay | None = None  # only where the kernel gives none
 
     def __init__(self) -> None:
         self.outer: list[tuple[Engine | None, tuple[Any, bool, bool, bool]]] = []

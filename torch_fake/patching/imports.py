@@ -2,43 +2,19 @@
 
 torch loads much of itself on first use. Those modules run outside the mode, or they would keep fake tensors, our
 patches and the virtual GPU's answers for the rest of the process.
-Optional libraries are adapted once the program imports them.
+The post-import hook patches other modules once the program has imported them.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torch_fake.engine import patches
-from torch_fake.engine.activation import this_thread, unset_fake_temporarily
-
-Adapter = Callable[[ModuleType], None]
-
-_waiting: dict[str, list[Adapter]] = {}
-
-
-def when_imported(name: str) -> Callable[[Adapter], Adapter]:
-    """Call the decorated function once, when the module is loaded and a mode is in use. It registers patches."""
-
-    def register(adapter: Adapter) -> Adapter:
-        _waiting.setdefault(name, []).append(adapter)
-        return adapter
-
-    return register
-
-
-def adapt_loaded_modules() -> None:
-    for name in [name for name in _waiting if name in sys.modules]:
-        if not getattr(sys.modules[name].__spec__, "_initializing", False):
-            _adapt(name)
-
-
-def _adapt(name: str) -> None:
-    for adapter in _waiting.pop(name, ()):
-        adapter(sys.modules[name])
+from torch_fake.patching import registry, ways
+from torch_fake.patching.activation import this_thread, unset_fake_temporarily
+from torch_fake.patching.interrupts import Undo
 
 
 def _runs_outside_mode(name: str) -> bool:
@@ -60,17 +36,16 @@ class _Loader(Loader):
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self.inner
         if _runs_outside_mode(name):
-            with unset_fake_temporarily(), patches.lifted():
+            with unset_fake_temporarily(), registry.lifted():
                 self.inner.exec_module(module)
-            adapt_loaded_modules()
         else:
             self.inner.exec_module(module)
-        _adapt(name)
+        registry.imported(name)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting and not _runs_outside_mode(name):
+        if not registry.is_awaited(name) and not _runs_outside_mode(name):
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -87,9 +62,7 @@ def _remove_finder() -> None:
         sys.meta_path.remove(_FINDER)
 
 
-def _install_finder(undo: list[patches.Undo]) -> None:
+@registry.patch(sys, "meta_path", way=ways.custom, why="modules are patched as they are imported")
+def _install_finder(undo: list[Undo]) -> None:
     undo.append(_remove_finder)
     sys.meta_path.insert(0, _FINDER)
-
-
-patches.while_held(_install_finder)
