@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from torch_fake.engine.notes import some
-from torch_fake.engine.patches import replaces
+from torch_fake.patching import Scope, patch
 from torch_fake.runner.journal import Process
 from torch_fake.runner.membership import this_run
 
@@ -35,7 +35,7 @@ def _after_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
-@replaces(BaseProcess, "_bootstrap")
+@patch(BaseProcess, "_bootstrap", scope=Scope.RUN, why="the error that ends a child must reach the verdict")
 def _run_process(original: Any, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
     """multiprocessing prints the error that ends a child and tells nobody, so it is noted on its way there."""
     session, run = this_run.session, process.run
@@ -53,7 +53,7 @@ def _run_process(original: Any, process: BaseProcess, *args: Any, **kwargs: Any)
     return original(process, *args, **kwargs)
 
 
-@replaces(subprocess.Popen, "__init__")
+@patch(subprocess.Popen, "__init__", scope=Scope.RUN, why="a program that is left running is named beside the verdict")
 def _start_program(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
     """Python does not wait for these at its exit. One that is left running may not even have joined the run yet."""
     original(process, *args, **kwargs)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch_fake.runner.processes  # noqa: F401  # its patches of `os.exec*` go under ours
 from torch_fake.engine.assumptions import brief
 from torch_fake.engine.frames import user_line
-from torch_fake.engine.patches import replaces
+from torch_fake.patching import Scope, patch
 from torch_fake.runner.membership import this_run
 
 if TYPE_CHECKING:
@@ -54,22 +54,23 @@ def _end(status: int, cause: str) -> None:
         session.end_suddenly(SuddenExit(status, cause))
 
 
-@replaces(os, "_exit")
-@replaces(posix, "_exit")
+@patch(os, "_exit", scope=Scope.RUN, why="it would end the process with no verdict")
+@patch(posix, "_exit", scope=Scope.RUN, why="it would end the process with no verdict")
 def _exit_after_the_report(original: Any, status: int) -> None:
     """It would end the process with no verdict, and with the script's status whether or not the script fits."""
     _end(status, "os._exit")
     original(status)
 
 
-@replaces(os, "abort")
+@patch(os, "abort", scope=Scope.RUN, why="it would end the process with no report")
 def _abort_after_the_report(original: Any) -> None:
-    """It would end the process with no report."""
     _end(_KILLED + signal.SIGABRT, "os.abort")
     original()
 
 
-@replaces(os, "execv", "execve")
+@patch(
+    os, "execv", "execve", scope=Scope.RUN, why="the new program would replace the process that has the report to write"
+)
 def _exec_in_a_child(original: Any, path: Any, *arguments: Any, **options: Any) -> None:
     """The new program would take the place of the process that has the report to write, so it runs in a child."""
     session = this_run.session
@@ -141,14 +142,14 @@ def _as_seen(handler: Any) -> Any:
     return signal.SIG_DFL if isinstance(handler, _FatalSignal) else handler
 
 
-@replaces(signal, "signal")
+@patch(signal, "signal", scope=Scope.RUN, why="a fatal signal must still get its report")
 def _set_signal(original: Any, signalnum: int, handler: Any) -> Any:
     """A handler that has cleaned up often restores the default action and sends the signal again."""
     is_fatal = handler is signal.SIG_DFL and signalnum in _FATAL_SIGNALS
     return _as_seen(original(signalnum, (_stand_in or handler) if is_fatal else handler))
 
 
-@replaces(signal, "getsignal")
+@patch(signal, "getsignal", scope=Scope.RUN, why="our handler must look like the default action")
 def _get_signal(original: Any, signalnum: int) -> Any:
     """Libraries such as Lightning call the handler that they find after their own."""
     return _as_seen(original(signalnum))

@@ -1,4 +1,4 @@
-"""The script's Python processes join its run. Of those that are ranks of one job, only one runs."""
+"""The script's Python processes join its run."""
 
 from __future__ import annotations
 
@@ -10,22 +10,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import types
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-import torch.multiprocessing
-
 import torch_fake
+from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.runner import startup
 from torch_fake.runner.membership import this_run
-from torch_fake.runner.steps import StepsDone
 from torch_fake.sandbox.environment import for_child
-from torch_fake.sandbox.membership import expect_other_processes, guards, using
+from torch_fake.sandbox.membership import expect_other_processes, using
 from torch_fake.sandbox.overlay.redirection import is_path, to_read
 from torch_fake.sandbox.programs import admit
 
@@ -34,26 +29,7 @@ if TYPE_CHECKING:
 
 _CHILD_SETTINGS = "TORCH_FAKE_RUN"  # read by `startup.py`
 _ENVIRONMENT_OF_FORK_EXEC = 5
-
-
-@guards(torch.multiprocessing, "start_processes")
-@guards(sys.modules["torch.multiprocessing.spawn"], "start_processes")
-def _run_one_rank(
-    original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
-) -> Any:
-    """In this process, where its memory and steps are counted."""
-    assert this_run.session is not None
-    index = this_run.session.rank % nprocs
-    this_run.session.facts.append(("Ranks", f"only process {index} of the {nprocs} that the script spawns has run"))
-    with ExitStack() as ending:
-        if not dist.is_initialized():
-            ending.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
-        try:
-            fn(index, *args)
-        except SystemExit as error:
-            if error.code or isinstance(error, StepsDone):
-                raise
-    return None if join else types.SimpleNamespace(join=lambda *_, **__: True, pids=list, processes=[])
+_ADMISSION = "the sandbox admits each program, and Python children join the run"
 
 
 def invite_children(session: Session) -> None:
@@ -97,7 +73,7 @@ def _is_another_rank(environment: Mapping[str, str]) -> bool:
     return environment.get("LOCAL_RANK", "0") not in ("0", os.environ.get("LOCAL_RANK"))
 
 
-@guards(subprocess.Popen, "_execute_child")
+@patch(subprocess.Popen, "_execute_child", scope=Scope.RUN, why=_ADMISSION)
 def _start(original: Any, process: Any, *call: Any) -> None:
     """`Popen` has read its options by now."""
     args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest = call
@@ -111,7 +87,7 @@ def _start(original: Any, process: Any, *call: Any) -> None:
         original(process, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest)
 
 
-@guards(_posixsubprocess, "fork_exec")
+@patch(_posixsubprocess, "fork_exec", scope=Scope.RUN, why=_ADMISSION)
 def _start_worker(original: Any, *call: Any) -> int:
     """multiprocessing and loky start their workers with it, past `Popen`."""
     at = _ENVIRONMENT_OF_FORK_EXEC
@@ -120,14 +96,14 @@ def _start_worker(original: Any, *call: Any) -> int:
     return original(*call[:at], entries, *call[at + 1 :])
 
 
-@guards(os, "system")
+@patch(os, "system", scope=Scope.RUN, why=_ADMISSION)
 def _system(original: Any, command: Any) -> int:
     """A shell's line may start Python, or what the sandbox refuses."""
     _inherit(_environment_for(["/bin/sh", "-c", command], None, None))
     return original(command)
 
 
-@guards(os, "execv", "execve", "posix_spawn", "posix_spawnp")
+@patch(os, "execv", "execve", "posix_spawn", "posix_spawnp", scope=Scope.RUN, why=_ADMISSION)
 def _start_directly(original: Any, path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
     """All of `os.exec*` and `os.spawn*` come through here. `execvp` tries each folder of PATH."""
     is_found = original.__name__ == "posix_spawnp" or os.path.exists(path)

@@ -1,23 +1,25 @@
-"""Ranks that outnumber the GPUs, and so must share cards."""
+"""Of the ranks that a script spawns, one runs. Those that outnumber the GPUs must share cards."""
 
 from __future__ import annotations
 
-import sys
 import time
+import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-import torch.multiprocessing
+import torch.distributed as dist
 
-import torch_fake.runner.processes  # noqa: F401  # its patch runs the one rank, and goes under ours
 from torch_fake.engine.notes import counted
-from torch_fake.engine.patches import replaces
+from torch_fake.patching import Scope, patch
 from torch_fake.runner.child_memory import record_releases
 from torch_fake.runner.membership import this_run
+from torch_fake.runner.steps import StepsDone
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
+
+_ONE_RANK_RUNS = "one rank runs, in this process, where its memory and steps are counted"
 
 
 @contextmanager
@@ -37,14 +39,24 @@ def as_one_of(ranks: int, session: Session) -> Iterator[None]:
             )
 
 
-@replaces(torch.multiprocessing, "start_processes")
-@replaces(sys.modules["torch.multiprocessing.spawn"], "start_processes")
-def _start_ranks(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any) -> Any:
-    """Only one of the processes runs, but the memory of all of them counts where they share a card."""
-    if (session := this_run.session) is None:
-        return original(fn, args, nprocs, *rest, **options)
+@patch("torch.multiprocessing", "start_processes", scope=Scope.RUN, why=_ONE_RANK_RUNS)
+@patch("torch.multiprocessing.spawn", "start_processes", scope=Scope.RUN, why=_ONE_RANK_RUNS)
+def _run_one_rank(
+    original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
+) -> Any:
+    session = this_run.session
+    assert session is not None
+    index = session.rank % nprocs
+    session.facts.append(("Ranks", f"only process {index} of the {nprocs} that the script spawns has run"))
     record_releases(session.mode)
     session.mode.machine.visibility.is_fixed = False  # a new process would read CUDA_VISIBLE_DEVICES again
     with session.scope.enter_context(ExitStack()) as block:  # the scope closes it if the program ends suddenly
         block.enter_context(as_one_of(nprocs, session))
-        return original(fn, args, nprocs, *rest, **options)
+        if not dist.is_initialized():
+            block.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+        try:
+            fn(index, *args)
+        except SystemExit as error:
+            if error.code or isinstance(error, StepsDone):
+                raise
+    return None if join else types.SimpleNamespace(join=lambda *_, **__: True, pids=list, processes=[])

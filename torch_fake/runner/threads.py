@@ -13,9 +13,9 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from torch_fake.patching import Scope, patch
 from torch_fake.runner.membership import this_run
 from torch_fake.runner.steps import StepsDone
-from torch_fake.sandbox.membership import guards
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
@@ -33,7 +33,7 @@ def _inside(session: Session, function: Callable[..., Any]) -> Callable[..., Non
     return run
 
 
-@guards(threading.Thread, "start")
+@patch(threading.Thread, "start", scope=Scope.RUN, why="the script's threads join its run")
 def _start_thread(original: Any, thread: threading.Thread) -> None:
     if (session := this_run.session) is not None and thread.ident is None:
         run = _inside(session, thread.run)
@@ -47,13 +47,13 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
     original(thread)
 
 
-@guards(_thread, "start_new_thread")
+@patch(_thread, "start_new_thread", scope=Scope.RUN, why="the script's threads join its run")
 def _start_bare_thread(original: Any, function: Any, *arguments: Any) -> int:
     session = this_run.session
     return original(function if session is None else _inside(session, function), *arguments)
 
 
-@guards(atexit, "register")
+@patch(atexit, "register", scope=Scope.RUN, why="exit functions must run before the report")
 def _register_exit(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (session := this_run.session) is None:
         return original(function, *args, **kwargs)
@@ -61,7 +61,7 @@ def _register_exit(original: Any, function: Any, /, *args: Any, **kwargs: Any) -
     return function
 
 
-@guards(atexit, "unregister")
+@patch(atexit, "unregister", scope=Scope.RUN, why="exit functions must run before the report")
 def _unregister_exit(original: Any, function: Any) -> None:
     if (session := this_run.session) is not None:
         session.exit_functions[:] = [each for each in session.exit_functions if each.func != function]

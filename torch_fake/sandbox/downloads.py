@@ -13,6 +13,7 @@ from typing import Any
 import torch.hub
 
 from torch_fake.engine.patches import when_imported
+from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.kept import signature
 from torch_fake.sandbox.membership import guards, using
@@ -80,7 +81,7 @@ def _adapt_datasets(module: ModuleType) -> None:
         return path
 
 
-@guards(torch.hub, "download_url_to_file")
+@patch("torch.hub", "download_url_to_file", scope=Scope.RUN, why="a download is kept in the real cache")
 def _download_weights(original: Any, url: str, dst: Any, *args: Any, **kwargs: Any) -> None:
     """torchvision's and timm's weights."""
     with downloading() as paths:
@@ -89,7 +90,7 @@ def _download_weights(original: Any, url: str, dst: Any, *args: Any, **kwargs: A
             paths.append(dst)
 
 
-@guards(torch.hub, "_get_cache_or_reload")
+@patch("torch.hub", "_get_cache_or_reload", scope=Scope.RUN, why="a download is kept in the real cache")
 def _download_repository(original: Any, *args: Any, **kwargs: Any) -> str:
     """`torch.hub.load` unpacks a repository's archive."""
     with downloading() as paths:

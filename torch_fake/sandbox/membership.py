@@ -15,7 +15,6 @@ from torch_fake.sandbox.overlay.tree import Overlay
 from torch_fake.sandbox.policy import Sandbox
 
 guards = functools.partial(patch, scope=Scope.RUN, why="TODO", if_absent="skip")  # TEMPORARY
-redirects = functools.partial(patch, scope=Scope.PYTHON_OVERLAY, why="TODO", if_absent="skip")  # TEMPORARY
 
 
 @functools.lru_cache(maxsize=1)

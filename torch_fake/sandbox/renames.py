@@ -8,14 +8,15 @@ import shutil
 from typing import Any
 
 from torch_fake.engine.errors import FakeTensorError, explain
+from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
-from torch_fake.sandbox.membership import guards, using
+from torch_fake.sandbox.membership import using
 from torch_fake.sandbox.policy import Sandbox
 
 MOST_COPIED_BYTES = 4 << 30
 
 
-@guards(os, "rename", "replace", "link")
+@patch(os, "rename", "replace", "link", scope=Scope.RUN, why="overlayfs refuses renames that a real disk allows")
 def _across_layers(original: Any, src: Any, dst: Any, **options: Any) -> None:
     """Copy where the kernel says EXDEV."""
     sandbox = this_thread.sandbox

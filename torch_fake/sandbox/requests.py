@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from torch_fake.engine.errors import explain
 from torch_fake.engine.patches import when_imported
+from torch_fake.patching import Scope, patch
 from torch_fake.sandbox import addresses
 from torch_fake.sandbox.membership import guards
 from torch_fake.sandbox.refusals import RefusedRequest
@@ -37,21 +38,21 @@ def _check(method: str, host: str, port: int | None, url: object, headers: Itera
         raise RefusedRequest(explain(problem, f"{method} {host}{path}", remedy))
 
 
-@guards(http.client.HTTPConnection, "putrequest")
+@patch(http.client.HTTPConnection, "putrequest", scope=Scope.RUN, why="of HTTP's requests only reads pass")
 def _begin_request(original: Any, connection: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
     """urllib, requests and boto3 all come through here."""
     _check(method, connection.host, connection.port, url)
     return original(connection, method, url, *args, **options)
 
 
-@guards(http.client.HTTPConnection, "putheader")
+@patch(http.client.HTTPConnection, "putheader", scope=Scope.RUN, why="of HTTP's requests only reads pass")
 def _add_header(original: Any, connection: Any, header: Any, *values: Any) -> Any:
     """A GET can ask to change to another protocol."""
     _check("GET", connection.host, connection.port, "", [header])
     return original(connection, header, *values)
 
 
-@guards(http.client.HTTPConnection, "connect")
+@patch(http.client.HTTPConnection, "connect", scope=Scope.RUN, why="a checked HTTP client may connect anywhere")
 def _connect(original: Any, connection: Any) -> Any:
     """Each request on the connection is checked as it begins."""
     with checked_client():

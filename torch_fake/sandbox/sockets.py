@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch_fake.engine.errors import explain
+from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox import addresses
 from torch_fake.sandbox.linux import supervisor
-from torch_fake.sandbox.membership import guards
 from torch_fake.sandbox.policy import Sandbox
 from torch_fake.sandbox.refusals import RefusedAccess
 
@@ -64,13 +64,13 @@ def _require_inside(connection: socket.socket, given: Any) -> None:
         raise OSError(error, os.strerror(error))
 
 
-@guards(socket, "getaddrinfo")
+@patch(socket, "getaddrinfo", scope=Scope.RUN, why="the supervisor must let names be looked up")
 def _look_up(original: Any, *args: Any, **kwargs: Any) -> Any:
     """To sort its answers, the C library connects a datagram socket to each."""
     return _vetted(original, *args, **kwargs)
 
 
-@guards(socket.socket, "bind")
+@patch(socket.socket, "bind", scope=Scope.RUN, why="the run may connect to its own sockets")
 def _bind(original: Any, connection: socket.socket, address: Any) -> None:
     """The socket is the run's own from now on."""
     original(connection, address)
@@ -78,7 +78,7 @@ def _bind(original: Any, connection: socket.socket, address: Any) -> None:
         addresses.claim(this_thread.sandbox, _address(connection, connection.getsockname()))
 
 
-@guards(socket.socket, "connect")
+@patch(socket.socket, "connect", scope=Scope.RUN, why="a dry run sends nothing")
 def _connect(original: Any, connection: socket.socket, address: Any) -> Any:
     """A datagram socket sends nothing yet: programs connect one to learn their own address."""
     if connection.family not in _INTERNET or not (_in_checked_client.get() or connection.type == socket.SOCK_DGRAM):
@@ -86,7 +86,7 @@ def _connect(original: Any, connection: socket.socket, address: Any) -> Any:
     return _vetted(original, connection, address)
 
 
-@guards(socket.socket, "connect_ex")
+@patch(socket.socket, "connect_ex", scope=Scope.RUN, why="a dry run sends nothing")
 def _connect_for_errno(original: Any, connection: socket.socket, address: Any) -> int:
     """As `connect`, which this gives the error of."""
     try:
@@ -95,7 +95,7 @@ def _connect_for_errno(original: Any, connection: socket.socket, address: Any) -
         return error.errno or addresses.OUTSIDE
 
 
-@guards(socket.socket, "send", "sendall", "sendto", "sendmsg")
+@patch(socket.socket, "send", "sendall", "sendto", "sendmsg", scope=Scope.RUN, why="a dry run sends nothing")
 def _send(original: Any, connection: socket.socket, *args: Any) -> Any:
     """Each datagram has its own destination."""
     if original.__name__ == "sendto" or len(args) == 4:

@@ -8,8 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch_fake.engine.patches import when_imported
-from torch_fake.engine.patches import replaces
+from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.integrations.checkpoints.safetensors_files import Saved, encode_saved, read_saved
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 

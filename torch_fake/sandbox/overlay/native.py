@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from torch_fake.engine.patches import when_imported
-from torch_fake.sandbox.membership import redirects
-from torch_fake.sandbox.overlay.redirection import Translating, is_path, resolve, to_read, to_write
+from torch_fake.sandbox.overlay.redirection import Translating, is_path, redirects, resolve, to_read, to_write
 
 # Takes the path, and the call's other arguments.
 Translation = Callable[[Any, tuple[Any, ...], dict[str, Any]], str]
@@ -132,7 +131,7 @@ def _adapt(uses: list[_Use], module: ModuleType) -> None:
         *owners, name = use.function.split(".")
         owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)  # type: ignore[arg-type, return-value]
         if owner is not None:
-            redirects(owner, name)(functools.partial(_call, use))
+            redirects(owner, name, if_absent="skip")(functools.partial(_call, use))
 
 
 for _name, _uses in _USES.items():

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from torch_fake.engine import patches
 from torch_fake.engine.patches import when_imported
+from torch_fake.patching import ways
 from torch_fake.patching.activation import this_thread
-from torch_fake.sandbox.membership import redirects
-from torch_fake.sandbox.overlay.redirection import Translating, folder_of, is_path, resolve
+from torch_fake.patching.interrupts import Undo
+from torch_fake.sandbox.overlay.redirection import Translating, folder_of, is_path, redirects, resolve
 from torch_fake.sandbox.overlay.tree import Overlay, failure
 
 _CHANGES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
@@ -62,6 +62,7 @@ def _open(original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
     return original(file, *args, **kwargs)
 
 
+@redirects(io, "FileIO", way=ways.value)
 def _file_class(original: Any) -> type:
     class StandsForOriginal(type(original)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: object) -> bool:
@@ -74,14 +75,12 @@ def _file_class(original: Any) -> type:
     return FileIO
 
 
-patches.assign(io, "FileIO", _file_class)
-
-
 def _follows(original: Any, options: dict[str, Any]) -> bool:
     return options.get("follow_symlinks", original.__name__ not in ("lstat", "readlink", "lchown", "lchmod"))
 
 
-@redirects(os, "stat", "lstat", "access", "readlink", "statvfs", "pathconf", "getxattr", "listxattr")
+@redirects(os, "stat", "lstat", "access", "readlink", "statvfs", "pathconf")
+@redirects(os, "getxattr", "listxattr", if_absent="skip")
 def _inspect(original: Any, path: Any = None, *args: Any, **options: Any) -> Any:
     if this_thread.overlay.is_untouched or not is_path(path):  # type: ignore[union-attr]
         return original(path, *args, **options)
@@ -96,7 +95,8 @@ def _typed_like(path: Any, text: str) -> Any:
     return os.fsencode(text) if is_path(path) and isinstance(os.fspath(path), bytes) else text
 
 
-@redirects(os, "chmod", "lchmod", "chown", "lchown", "chflags", "utime", "truncate", "setxattr", "removexattr")
+@redirects(os, "chmod", "chown", "lchown", "utime", "truncate")
+@redirects(os, "lchmod", "chflags", "setxattr", "removexattr", if_absent="skip")
 def _alter(original: Any, path: Any, *args: Any, **options: Any) -> Any:
     with Translating(path) as overlay:
         if is_path(path):
@@ -260,11 +260,9 @@ def _by_name(function: Any) -> Any:
     return lambda *args, **kwargs: getattr(home, function.__name__)(*args, **kwargs)
 
 
-@when_imported("tarfile")
-@when_imported("bz2")
-@when_imported("tokenize")
-def _redirect_kept_open(module: ModuleType) -> None:
-    redirects(module, "bltn_open", "_builtin_open")(_open)
+redirects("tarfile", "bltn_open")(_open)
+redirects("bz2", "_builtin_open")(_open)
+redirects("tokenize", "_builtin_open")(_open)
 
 
 @when_imported("numpy.lib._datasource")
@@ -278,21 +276,19 @@ def _is_file_function(value: object) -> bool:
     return isinstance(value, BuiltinFunctionType) and value.__module__ in (os.name, "io", "_io")
 
 
-@when_imported("pathlib")
-@when_imported("glob")
+@redirects("pathlib", way=ways.once)
+@redirects("glob", way=ways.once)
 def _redirect_class_attributes(module: ModuleType) -> None:
     """Python 3.10 has them in `pathlib._NormalAccessor`, and 3.13 in `glob._StringGlobber`."""
     for owner in filter(None, (getattr(module, name, None) for name in ("_NormalAccessor", "_StringGlobber"))):
         for name in vars(owner):
             if _is_file_function(function := getattr(owner, name)):
-                patches.assign(owner, name, lambda _, kept=function: staticmethod(_by_name(kept)))  # type: ignore[misc]
+                redirects(owner, name, way=ways.value)(lambda _, kept=function: staticmethod(_by_name(kept)))
 
 
-def _redirect_default_unlink(undo: list[patches.Undo]) -> None:
+@redirects(tempfile, "_TemporaryFileCloser", way=ways.custom)
+def _redirect_default_unlink(undo: list[Undo]) -> None:
     for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
         if kept := getattr(method, "__defaults__", None):
             undo.append(lambda method=method, kept=kept: setattr(method, "__defaults__", kept))  # type: ignore[misc]
             method.__defaults__ = tuple(_by_name(each) if _is_file_function(each) else each for each in kept)
-
-
-patches.while_held(_redirect_default_unlink)

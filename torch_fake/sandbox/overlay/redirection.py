@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
+from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.overlay.tree import Overlay
+
+redirects = functools.partial(patch, scope=Scope.PYTHON_OVERLAY, why="the script's changes go to the scratch folder")
 
 
 class Translating:
