@@ -45,7 +45,6 @@ def run_trial(source: Source, args: argparse.Namespace, batch: int | None, trace
     mode = FakeTensorMode(gpu=args.gpu, gpu_count=1, allow_non_fake_inputs=True)
     configure_memory(mode, args)
     assume_healthy(mode)
-    mode.notes.assumptions = mode.assumptions
     for assumption in args.assume:
         mode.assume(assumption)
     with mode, _ranks(args.shard):

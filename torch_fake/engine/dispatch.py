@@ -58,7 +58,7 @@ class Engine(Block, TorchDispatchMode):
         self.converter = Converter(self)
         self.generators = Generators()
         self.assumptions = Assumptions()
-        self.notes = Notes()
+        self.notes = Notes(self.assumptions)
         self.infer: Callable[[Call], Outcome] = infer  # a mode with a shape environment wraps it
         self.thread = _PerThread()
         self._entries: set[tuple[int, int]] = set()  # the thread and depth of each `with` that is open

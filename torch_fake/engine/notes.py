@@ -23,9 +23,9 @@ class Note(NamedTuple):
 class Notes:
     """In the order of their first mention, and each once. Any thread may add one."""
 
-    def __init__(self) -> None:
+    def __init__(self, assumptions: Assumptions) -> None:
         self._notes: dict[str, Note] = {}
-        self.assumptions: Assumptions | None = None  # those that count as notes
+        self.assumptions = assumptions  # they count as notes
         # Hears of each new note with its subject, and of None where one is taken back.
         self.listener: Callable[[str, tuple[str, bool] | None], None] | None = None
 
@@ -38,12 +38,12 @@ class Notes:
 
     def __iter__(self) -> Iterator[Note]:
         refusals.settle_all(self)
-        assumed = () if self.assumptions is None else _assumed(self.assumptions)
+        assumed = _assumed(self.assumptions)
         return iter(
             dict.fromkeys(
                 [
                     *map(Note, assumed),
-                    *map(Note, _unpatched(self.assumptions is not None)),
+                    *map(Note, _unpatched(self.assumptions.under_command)),
                     *self._notes.copy().values(),
                 ]
             )

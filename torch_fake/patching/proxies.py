@@ -46,6 +46,15 @@ class FunctionProxy:
         return repr(self._original)
 
 
+class BuiltinProxy(FunctionProxy):
+    """It passes `isinstance` too, which Dynamo asks of the built-ins that it has polyfills for."""
+
+    __class__ = BuiltinFunctionType  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 class MethodProxy(FunctionProxy):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -20,8 +20,8 @@ def call(site: Site) -> list[Installer]:
     replacement, is_active = site.function, site.is_active
 
     def make(original: Any) -> Any:
-        if isinstance(site.owner, ModuleType) and isinstance(original, (BuiltinFunctionType, proxies.FunctionProxy)):
-            return proxies.FunctionProxy(original, site)
+        if isinstance(site.owner, ModuleType) and isinstance(original, BuiltinFunctionType):
+            return proxies.BuiltinProxy(original, site)
         if isinstance(site.owner, ModuleType) and isinstance(original, type):
             return proxies.class_proxy(original, site, functools.partial(replacement, original))
 

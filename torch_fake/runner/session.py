@@ -95,7 +95,6 @@ class Session:
         self._surroundings = ExitStack()
         self._ending = threading.Lock()  # taken for good by the thread that ends the run
         self._started, self._folder = time.perf_counter(), os.getcwd()
-        mode.notes.assumptions = mode.assumptions
         mode.assumptions.under_command = True
         assume_healthy(mode)
         mode.add_observer(AugmentationDraws())
