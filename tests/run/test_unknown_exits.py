@@ -119,6 +119,13 @@ def test_decorators_and_comments_change_nothing(run, install):
     assert "--assume judging.py:11=false" in run(SETUP + "import judging; judging.Judge().is_low(x)", status=1).err
 
 
+def test_a_stop_far_from_the_read_names_both_lines(run, install):
+    install("simulator", "def step(action):\n    assert isinstance(action, int) and 0 <= action < 4")
+    source = SETUP + "import simulator; simulator.step(n)"
+    assert re.search("read at train.py:2\n.*--assume simulator.py:2=false", run(source, status=1).err)
+    run(source, "--assume", "train.py:2=0")
+
+
 def test_logging_leaves_no_note(run):
     source = """
 import csv, logging, sys

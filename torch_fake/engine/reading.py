@@ -12,8 +12,10 @@ from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import TensorBase
+from torch_fake.engine.assumptions import brief
 from torch_fake.engine.devices import CPU, META
 from torch_fake.engine.errors import DataDependentOutputException, describe, describe_type, explain
+from torch_fake.engine.frames import user_line
 from torch_fake.engine.non_finite import flags_of
 from torch_fake.engine.shared_memory import shared_memory_of, watch_if_shared
 from torch_fake.engine.unknown_numbers import MARK, UnknownNumber, current_assumptions, needs_value
@@ -41,6 +43,11 @@ def describe_origin(fake: FakeTensor) -> str:
     return f"{subject}, from {source}" + (f" at {line}" if line else "")
 
 
+def _describe_read(fake: FakeTensor) -> str:
+    """An assumption for this line gives the program a true number, which settles all later uses at once."""
+    return f"{describe_origin(fake)}, read at {brief(user_line())}"
+
+
 def unknown_value_error(fake: FakeTensor) -> DataDependentOutputException:
     is_branch = (fake.dtype is torch.bool and fake._meta.numel == 1) or _purpose.current is bool
     return needs_value(describe_origin(fake), branch=is_branch, assumptions=fake._meta.engine.assumptions)
@@ -53,7 +60,7 @@ def assumed_scalar(fake: FakeTensor) -> Any:
     if value is None and kind is not bool:
         value = assumptions.number(whole=kind is int)
     if value is None and purpose is UnknownNumber:
-        _purpose.answer = UnknownNumber(kind, describe_origin(fake), flags_of(fake))
+        _purpose.answer = UnknownNumber(kind, _describe_read(fake), flags_of(fake))
         return MARK if kind is float else kind(0)
     return None if value is None else kind(value)
 
@@ -141,7 +148,7 @@ def tolist(fake: Any) -> Any:
         raise unknown_value_error(fake)
     _require_small(fake)
     if real is None:
-        return _unknown_list(fake.shape, _kind(fake), describe_origin(fake), flags_of(fake))
+        return _unknown_list(fake.shape, _kind(fake), _describe_read(fake), flags_of(fake))
     with real_kernels(), DisableTorchFunction():
         return real.tolist()
 
@@ -184,7 +191,7 @@ def _array_of_unknown(fake: FakeTensor) -> Any:
         if assumed is not None:
             return assumed.numpy()
         dtype = torch.empty(0, dtype=fake.dtype, device=CPU).numpy().dtype
-    array = UnknownArray(tuple(fake.shape), dtype, describe_origin(fake), flags_of(fake))
+    array = UnknownArray(tuple(fake.shape), dtype, _describe_read(fake), flags_of(fake))
     array.memory.tensors.append(fake._contents)
     return array
 
