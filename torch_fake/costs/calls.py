@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,7 +91,8 @@ class TensorSpec(NamedTuple):
         return self.is_packed(sorted(range(len(self.shape)), key=self.steps.__getitem__, reverse=True))
 
 
-class OpCall(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class OpCall:
     """`call["name"]` is an argument by its name in the schema. It is None if it is absent or the overload lacks it.
 
     Attributes:
@@ -147,8 +149,12 @@ class OpCall(NamedTuple):
     def option(self, name: str, default: Any = None) -> Any:
         return next((value for key, value in self.options if key == name), default)
 
-    def __getitem__(self, name: str) -> Any:  # type: ignore[override]
+    def __getitem__(self, name: str) -> Any:
         return self.option(name)
+
+    def _replace(self, **changes: Any) -> OpCall:
+        """As a `TensorSpec` has."""
+        return dataclasses.replace(self, **changes)
 
     def with_host_memory(self, place: str) -> OpCall:
         """The same call with its host tensors "pinned", or else pageable: "host". Cache keys leave that out."""
