@@ -9,7 +9,6 @@ import torch_fake
 from torch_fake import FakeTensorError, FakeTensorMode, register_cost, route_of
 from torch_fake.costs import records
 from torch_fake.cuda.presets import PRESETS
-from torch_fake.engine.operators import OPERATORS
 
 aten = torch.ops.aten
 H100, MIB = PRESETS["h100"], 2**20
@@ -20,8 +19,7 @@ _namespaces = (f"costed{number}" for number in itertools.count())
 def forgetting_costs():
     yield
     records.USER_COSTS.clear()
-    records.cost_named.cache_clear()
-    OPERATORS.clear()
+    records.costs_changed()
 
 
 def custom(name="attend", schema="(Tensor q, int rounds=1) -> Tensor"):

@@ -70,17 +70,16 @@ class KernelRecorder(Listener):
         gpu = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
         if cost.is_copy and op.name == "copy_" and getattr(args[1], "is_cuda", False):
             gpu = args[1].device.index  # a copy runs on its source's stream
-        name = str(op.func.overloadpacket)
         try:
             if collective_of(op.func) is not None:
                 return self._sending(self._collective(op, args, kwargs, result), gpu)
             flops = self._flops(op, args, kwargs, result)
             launch = None if gpu is None else self._launching(op, args, kwargs, result, flops, gpu)
         except UnboundedSize:
-            self.uncounted.add(name)
+            self.uncounted.add(str(op.func.overloadpacket))
             return None
-        if flops is None and not cost.is_timed and name not in self.uncounted and _does_work(op, tensors, result):
-            (self.costless_on_host if gpu is None else self.costless_on_gpus).add(name)
+        if flops is None and not cost.is_timed and _does_work(op, tensors, result):
+            (self.costless_on_host if gpu is None else self.costless_on_gpus).add(str(op.func.overloadpacket))
         return launch if flops is None else self._counting(flops, launch)
 
     def _flops(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Quantity | None:

@@ -71,7 +71,7 @@ class _Device:
             self.log.open_chunk += event, None  # with no call in between, at which an interrupt could land
             self.live[key] = serial, category, place and place[1].layer
 
-    def free(self, key: Any) -> None:
+    def freed(self, key: Any) -> None:
         with self.lock:
             if (held := self.live.pop(key, None)) is not None:
                 self.log.add(self._free, self._count - held[0])
@@ -97,7 +97,6 @@ class _Gpu(_Device):
         super().__init__(allocator.device, log)
         self.allocator, self._sites = allocator, sites
         self._overflows = 0 if allocator.overflow is None else allocator.overflow.count
-        self._reserved = -1
         for block in allocator.allocated_blocks():
             category = categories.WORKSPACES if isinstance(block(), Workspace) else categories.OTHER
             self.allocate(block, block.size, block.requested, formula_of(getattr(block(), "nbytes", 0)), category, None)
@@ -109,23 +108,19 @@ class _Gpu(_Device):
         self.allocator.watchers = tuple(watcher for watcher in self.allocator.watchers if watcher is not self)
 
     def note_reserved(self) -> None:
-        if (reserved := self.allocator.reserved_bytes_now) != self._reserved:
-            self._reserved = reserved
-            self.log.add(self.log.event(events.Reserve, self.index), reserved)
+        self._reserved = self.allocator.reserved_bytes_now
+        self.log.add(self.log.event(events.Reserve, self.index), self._reserved)
 
     def allocated(self, block: Block, grew: bool) -> None:
         owner, place = block(), self._sites.locate()
-        self.note_reserved()
+        if self.allocator.reserved_bytes_now != self._reserved:
+            self.note_reserved()
         formula = formula_of(getattr(owner, "nbytes", 0))
         self.allocate(block, block.size, block.requested, formula, _first_guess(owner, place[0]), place)
         if grew and (overflow := self.allocator.overflow) is not None and overflow.count > self._overflows:
             self._overflows = overflow.count
             sizes = overflow.latest_shortage, block.requested
             self.log.add(self.log.event(events.Shortage, self.index, *sizes, *place, script_line()))
-
-    def freed(self, block: Block) -> None:
-        self.note_reserved()
-        self.free(block)
 
     def handed_over(self, old: Block, new: Block) -> None:
         if old in self.live:
@@ -188,7 +183,7 @@ class MemoryRecorder(Observer):
     def storage_resized(self, contents: Contents, device: torch.device) -> None:
         if device.type == "cpu":
             self._forget_dead()
-            self.host.free(weakref.ref(contents))
+            self.host.freed(weakref.ref(contents))
             self._hold_on_host(contents, self.sites.locate())
 
     def _hold_on_host(self, contents: Contents, place: Place) -> None:
@@ -208,7 +203,7 @@ class MemoryRecorder(Observer):
     def _forget_dead(self) -> None:
         with self.host.lock:
             while self._dead:
-                self.host.free(self._dead.popleft())
+                self.host.freed(self._dead.popleft())
 
     def _if_gradient(self, args: Args, kwargs: Kwargs, result: Any) -> None:
         node = running_node()
@@ -233,12 +228,12 @@ class MemoryRecorder(Observer):
             if buffer is not None:
                 self._claim(buffer, categories.OTHER, layer)
 
-    def claim_for_optimizer(self, optimizer: Optimizer) -> None:
+    def claim_for_optimizer(self, optimizer: Optimizer, *, with_state: bool) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 layer = self._layer_of(parameter)
                 self.claim_parameter(parameter, layer)
-                for state in tensors_in(optimizer.state.get(parameter, {}).values()):
+                for state in tensors_in(optimizer.state.get(parameter, {}).values()) if with_state else ():
                     self._claim(state, categories.OPTIMIZER_STATE, layer)
 
     def _claim(self, tensor: Tensor, category: int, layer: Layer | None) -> None:

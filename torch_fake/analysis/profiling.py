@@ -112,13 +112,14 @@ class Profile:
     def _before_step(self, optimizer: Optimizer, *call: Any) -> None:
         if this_thread.engine is self.mode:
             self._sites.thread.stepping = True
-            self._memory.claim_for_optimizer(optimizer)
+            is_new = optimizer not in self._steps.in_step  # otherwise its state was claimed after its last update
+            self._memory.claim_for_optimizer(optimizer, with_state=is_new)
 
     def _after_step(self, optimizer: Optimizer, *call: Any) -> None:
         # A subclass's step that calls its parent's runs the hooks twice.
         if this_thread.engine is self.mode and self._sites.thread.stepping:
             self._sites.thread.stepping = False
-            self._memory.claim_for_optimizer(optimizer)
+            self._memory.claim_for_optimizer(optimizer, with_state=True)
 
     def report(self) -> Report:
         """The findings so far."""
@@ -188,7 +189,8 @@ class Profile:
         if self._kernels.uncounted:
             yield f"FLOPs or time are missing for calls of {', '.join(sorted(self._kernels.uncounted))}."
         uses_gpu = bool(self._timeline.totals().by_family)
-        if costless := self._kernels.costless_on_gpus | (set() if uses_gpu else self._kernels.costless_on_host):
+        costless = self._kernels.costless_on_gpus | (set() if uses_gpu else self._kernels.costless_on_host)
+        if costless := costless - self._kernels.uncounted:
             yield (
                 f"No cost is known for {', '.join(sorted(costless))}. Each call counts as 0 FLOPs and one "
                 "pass over its tensors, and may need more time and memory. Give its cost with torch_fake.register_cost."

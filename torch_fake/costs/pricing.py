@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -66,9 +67,7 @@ def _roofline(cost: Cost, call: OpCall, gpu: Speeds) -> float:
 
 def flops_of(op: Operator, args: Args, kwargs: Kwargs, result: Any, shape_env: Any) -> Size | None:
     """By the record, or else by a formula of torch's `register_flop_formula`. None if there is neither."""
-    from torch.utils.flop_counter import flop_registry  # too slow to load with every mode
-
-    rule, formula = cost_of(op).flops, flop_registry.get(op.func.overloadpacket)
+    rule, formula = cost_of(op).flops, _torchs_formulas().get(op.func.overloadpacket)
     if rule is None and formula is None:
         return None
     if any(tensor.is_nested for tensor in tensors_in(args, kwargs)):
@@ -79,6 +78,13 @@ def flops_of(op: Operator, args: Args, kwargs: Kwargs, result: Any, shape_env: A
         assert formula is not None
         args, kwargs = map_tensors(_without_values, (args, kwargs))
         return formula(*args, **kwargs, out_val=result)
+
+
+@functools.cache
+def _torchs_formulas() -> dict[Any, Any]:
+    from torch.utils.flop_counter import flop_registry  # too slow to load with every mode
+
+    return flop_registry
 
 
 def _without_values(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_fake.engine.operators import Operator, operator_for
+from torch_fake.engine.operators import OPERATORS, Operator, operator_for
 
 if TYPE_CHECKING:
     from torch_fake.costs.calls import OpCall
@@ -96,9 +96,16 @@ def cost_named(operator: str, overload: str = "default") -> Cost:
     return next((cost for matches, cost in _BY_PREDICATE if matches(op)), UNKNOWN)
 
 
+@functools.lru_cache(maxsize=4096)
 def cost_of(op: Operator) -> Cost:
     operator, _, overload = str(op.func).rpartition(".")
     return cost_named(operator, overload)
+
+
+def costs_changed() -> None:
+    cost_named.cache_clear()
+    cost_of.cache_clear()
+    OPERATORS.clear()  # dispatch's cache keys hold these records, so calls that were priced before are priced again
 
 
 def find_operator(name: str) -> Any:

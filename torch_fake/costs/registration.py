@@ -13,11 +13,11 @@ import torch
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake._torch.distributed import collective_of
 from torch_fake.costs.calls import OpCall, TensorSpec
-from torch_fake.costs.records import HOST_TRANSFER, NO_KERNEL, USER_COSTS, cost_named, cost_of, find_operator
+from torch_fake.costs.records import HOST_TRANSFER, NO_KERNEL, USER_COSTS, cost_of, costs_changed, find_operator
 from torch_fake.costs.scratch import Scratch
 from torch_fake.costs.speeds import Speeds
 from torch_fake.engine.errors import FakeTensorError, describe_type, explain
-from torch_fake.engine.operators import OPERATORS, operator_for
+from torch_fake.engine.operators import operator_for
 
 _PARAMETERS = {
     "flops": ("call",),
@@ -74,8 +74,7 @@ def register_cost(
             if cost.family == NO_KERNEL:
                 cost = dataclasses.replace(cost, family="other")
         USER_COSTS[str(func)] = dataclasses.replace(cost, **changes)
-    cost_named.cache_clear()
-    OPERATORS.clear()  # cache keys hold these records, so calls that were priced before are priced again
+    costs_changed()
 
 
 def _overloads_with_kernels(op: Any) -> list[OpOverload]:
