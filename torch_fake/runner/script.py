@@ -18,7 +18,11 @@ from torch_fake.runner.loading import UserLoader
 from torch_fake.runner.rewriting import rewritten
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_FRAMES = (f"{_PACKAGE}runner{os.sep}", f"{_PACKAGE}sandbox{os.sep}", "<frozen runpy>", runpy.__file__)
+_OWN_FRAMES = (
+    *(f"{_PACKAGE}{name}{os.sep}" for name in ("runner", "sandbox", "patching")),
+    "<frozen runpy>",
+    runpy.__file__,
+)
 
 
 class ProgramNotFound(Exception):
