@@ -9,23 +9,23 @@ if TYPE_CHECKING:
     from torch_fake import testing as testing
     from torch_fake.analysis.profiling import Profile as Profile
     from torch_fake.analysis.profiling import profile as profile
-    from torch_fake.api import FakeTensorMode as FakeTensorMode
-    from torch_fake.compiler.compiling import compile as compile
-    from torch_fake.compiler.propagation import propagate as propagate
-    from torch_fake.compiler.tracing import trace as trace
+    from torch_fake.compiler.graph.propagation import propagate as propagate
+    from torch_fake.compiler.graph.tracing import trace as trace
+    from torch_fake.compiler.jit.compiling import compile as compile
     from torch_fake.costs.registration import register_cost as register_cost
     from torch_fake.crossref import CrossRefFakeMode as CrossRefFakeMode
     from torch_fake.engine.copying import FakeCopyMode as FakeCopyMode
-    from torch_fake.engine.errors import DataDependentOutputException as DataDependentOutputException
-    from torch_fake.engine.errors import DynamicOutputShapeException as DynamicOutputShapeException
-    from torch_fake.engine.errors import FakeTensorError as FakeTensorError
-    from torch_fake.engine.errors import MetadataMismatchError as MetadataMismatchError
-    from torch_fake.engine.errors import UnsupportedFakeTensorException as UnsupportedFakeTensorException
-    from torch_fake.engine.errors import UnsupportedOperatorException as UnsupportedOperatorException
+    from torch_fake.engine.diagnostics.errors import DataDependentOutputException as DataDependentOutputException
+    from torch_fake.engine.diagnostics.errors import DynamicOutputShapeException as DynamicOutputShapeException
+    from torch_fake.engine.diagnostics.errors import FakeTensorError as FakeTensorError
+    from torch_fake.engine.diagnostics.errors import MetadataMismatchError as MetadataMismatchError
+    from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException as UnsupportedFakeTensorException
+    from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException as UnsupportedOperatorException
     from torch_fake.engine.queries import is_fake as is_fake
     from torch_fake.engine.queries import maybe_get_fake_mode as maybe_get_fake_mode
-    from torch_fake.engine.tensor import FakeTensor as FakeTensor
+    from torch_fake.engine.tensors.tensor import FakeTensor as FakeTensor
     from torch_fake.integrations.distributed.launch import as_rank as as_rank
+    from torch_fake.mode import FakeTensorMode as FakeTensorMode
     from torch_fake.patching.activation import unset_fake_temporarily as unset_fake_temporarily
     from torch_fake.routes import route_of as route_of
     from torch_fake.rules.custom_ops import register_rule as register_rule
@@ -40,24 +40,24 @@ __version__ = "0.1.0"
 _HOMES: dict[str, str] = {
     "Profile": "analysis.profiling",
     "profile": "analysis.profiling",
-    "FakeTensorMode": "api",
+    "FakeTensorMode": "mode",
     "compiler": "compiler",
-    "compile": "compiler.compiling",
-    "propagate": "compiler.propagation",
-    "trace": "compiler.tracing",
+    "compile": "compiler.jit.compiling",
+    "propagate": "compiler.graph.propagation",
+    "trace": "compiler.graph.tracing",
     "register_cost": "costs.registration",
     "CrossRefFakeMode": "crossref",
     "unset_fake_temporarily": "patching.activation",
     "FakeCopyMode": "engine.copying",
-    "DataDependentOutputException": "engine.errors",
-    "DynamicOutputShapeException": "engine.errors",
-    "FakeTensorError": "engine.errors",
-    "MetadataMismatchError": "engine.errors",
-    "UnsupportedFakeTensorException": "engine.errors",
-    "UnsupportedOperatorException": "engine.errors",
+    "DataDependentOutputException": "engine.diagnostics.errors",
+    "DynamicOutputShapeException": "engine.diagnostics.errors",
+    "FakeTensorError": "engine.diagnostics.errors",
+    "MetadataMismatchError": "engine.diagnostics.errors",
+    "UnsupportedFakeTensorException": "engine.diagnostics.errors",
+    "UnsupportedOperatorException": "engine.diagnostics.errors",
     "is_fake": "engine.queries",
     "maybe_get_fake_mode": "engine.queries",
-    "FakeTensor": "engine.tensor",
+    "FakeTensor": "engine.tensors.tensor",
     "as_rank": "integrations.distributed.launch",
     "register_rule": "rules.custom_ops",
     "route_of": "routes",

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_fake.api import FakeTensorMode
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
-from torch_fake.engine.comparison import require_match
-from torch_fake.engine.conversion import Converter
-from torch_fake.engine.errors import FakeTensorError, MetadataMismatchError, describe_call, explain
+from torch_fake.engine.diagnostics.errors import FakeTensorError, MetadataMismatchError, describe_call, explain
+from torch_fake.engine.tensors.conversion import Converter
+from torch_fake.engine.values.comparison import require_match
+from torch_fake.mode import FakeTensorMode
 
 
 class CrossRefFakeMode(TorchDispatchMode):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,17 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import SymInt, Tensor
 
-import torch_fake.cuda.installation
-import torch_fake.rules  # noqa: F401
-from torch_fake.cuda.autocast import follow_autocast
-from torch_fake.cuda.indexing import take_over_indexing
+from torch_fake import package
+from torch_fake.cuda.carrier.autocast import follow_autocast
+from torch_fake.cuda.carrier.indexing import take_over_indexing
 from torch_fake.cuda.machine import Machine
 from torch_fake.cuda.memory import Memory
-from torch_fake.engine.cache import CacheInfo
+from torch_fake.engine.cache.table import CacheInfo
 from torch_fake.engine.copying import FakeCopyMode
-from torch_fake.engine.devices import MAX_GPUS
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.devices import MAX_GPUS
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.symbolic.marks import Dynamic, marked_shape, marks_for, request_for
 
 if TYPE_CHECKING:  # these load sympy
@@ -31,6 +31,15 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 # For tools that watch every mode, such as the sanitizer.
 ON_ENTRY: list[Callable[[FakeTensorMode], None]] = []
+
+
+@functools.cache
+def load_everything() -> None:
+    """Rules and patches register as they are imported. A mode has them all, whatever the program imported before."""
+    for name in ("rules", "cuda.api", "cuda.carrier"):
+        package.import_all(f"torch_fake.{name}")
+    importlib.import_module("torch_fake.cuda.overrides.registry")
+    importlib.import_module("torch_fake.integrations").load()  # by name, since the adapters build on this module
 
 
 class FakeTensorMode(Engine):
@@ -64,8 +73,7 @@ class FakeTensorMode(Engine):
     ) -> None:
         if not 0 <= gpu_count <= MAX_GPUS:
             raise ValueError(f"gpu_count must be from 0 to {MAX_GPUS}, not {gpu_count}")
-        # By name, since the adapters build on this class. A mode has them whichever public name made it.
-        importlib.import_module("torch_fake.integrations")
+        load_everything()
         super().__init__(
             allow_fallback_kernels=allow_fallback_kernels,
             allow_non_fake_inputs=allow_non_fake_inputs,

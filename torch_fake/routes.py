@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch._decomp import decomposition_table
 
-import torch_fake.api  # noqa: F401  (it registers the rules)
 from torch_fake._torch.custom_ops import registered_fake_kernel
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake.costs.records import UNKNOWN, Cost, cost_of
 from torch_fake.cuda.overrides.registry import load_overrides
-from torch_fake.engine import routing
-from torch_fake.engine.fallback import depends_on_data
-from torch_fake.engine.kernels import has_meta_kernel
+from torch_fake.engine import overrides
+from torch_fake.engine.inference.fallback import depends_on_data
+from torch_fake.engine.inference.kernels import has_meta_kernel
 from torch_fake.engine.operators import Operator, operator_for, user_rule
+from torch_fake.mode import load_everything
 
 
 class Route(NamedTuple):
@@ -40,6 +40,7 @@ class Route(NamedTuple):
 
 def route_of(op: Any) -> Route:
     """The route that an overload takes on a cache miss. A packet stands for its default overload."""
+    load_everything()
     func = getattr(op, "_opoverload", op)
     if isinstance(func, torch._ops.OpOverloadPacket):
         if "default" not in func.overloads():
@@ -49,11 +50,11 @@ def route_of(op: Any) -> Route:
         raise TypeError(f"route_of takes an operator of torch.ops, not {op!r}")
     load_overrides()
     record = operator_for(func)
-    overrides, cost = _names(routing._routes.get(func, ())), None if cost_of(record) is UNKNOWN else cost_of(record)
+    above, cost = _names(overrides._routes.get(func, ())), None if cost_of(record) is UNKNOWN else cost_of(record)
     if user_rule(func) is not None:
-        return Route("user rule", (), overrides, cost)
+        return Route("user rule", (), above, cost)
     functions = [entry.function for entry in record.handlers] + record.checks + record.rules + record.value_checks
-    return Route(_kind(record), _names(functions), overrides, cost)
+    return Route(_kind(record), _names(functions), above, cost)
 
 
 def _names(functions: Iterable[Callable[..., Any]]) -> tuple[str, ...]:

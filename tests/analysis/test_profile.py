@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fake
 from torch_fake import FakeTensorMode
-from torch_fake.analysis.ledger import Entry, Ledger
+from torch_fake.analysis.log.ledger import Entry, Ledger
 from torch_fake.traces import check_trace
 
 MIB, GIB = 2**20, 2**30
@@ -128,7 +128,7 @@ def test_it_holds_no_tensor_or_module_and_leaves_no_hook():
 
 
 def test_it_does_not_grow_with_steps(monkeypatch):
-    monkeypatch.setattr("torch_fake.analysis.ledger._MOST_POINTS", 16)
+    monkeypatch.setattr("torch_fake.analysis.log.ledger._MOST_POINTS", 16)
     with torch_fake.profile(FakeTensorMode()) as profile:
         model = Net().cuda()
         optimizer = torch.optim.SGD(model.parameters())

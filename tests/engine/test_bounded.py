@@ -2,7 +2,8 @@ import sys
 
 import torch
 
-from torch_fake.engine import cache, values
+from torch_fake.engine.cache import table
+from torch_fake.engine.parts import values
 
 
 def test_a_hundred_thousand_shapes_level_off(mode):
@@ -17,6 +18,6 @@ def test_a_hundred_thousand_shapes_level_off(mode):
                 peak = max(peak, sys.getallocatedblocks())
         peaks.append(peak)
     assert peaks[-1] < peaks[0] * 1.03
-    assert mode.cache_info().size <= cache.MAX_ENTRIES
-    assert len(mode.interned) <= 3 * cache.MAX_ENTRIES
+    assert mode.cache_info().size <= table.MAX_ENTRIES
+    assert len(mode.interned) <= 3 * table.MAX_ENTRIES
     assert values._held.nbytes < 8 << 20

@@ -3,7 +3,7 @@ import torch
 from oracle import agrees
 
 from torch_fake import FakeTensorMode, MetadataMismatchError
-from torch_fake.engine import cache
+from torch_fake.engine.cache import table
 from torch_fake.engine.operators import rule
 
 
@@ -76,7 +76,7 @@ def test_can_be_turned_off():
 
 
 def test_is_bounded_and_lets_go_of_metadata(mode, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 32)
+    monkeypatch.setattr(table, "MAX_ENTRIES", 32)
     for size in range(500):
         assert torch.empty(size).shape == (size,)
     assert mode.cache_info().size <= 32

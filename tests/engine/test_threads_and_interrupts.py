@@ -13,7 +13,8 @@ from torch import nn
 
 from torch_fake import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch_fake._torch import dispatcher, structured
-from torch_fake.engine import cache, copying, dispatch
+from torch_fake.engine import copying, dispatch
+from torch_fake.engine.cache import table
 from torch_fake.patching import activation, interrupts, registry, ways
 
 
@@ -27,7 +28,7 @@ def eager_switching():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 def test_four_threads_share_a_mode_and_its_tensors(eager_switching, monkeypatch, device):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 64)  # so that entries are dropped under the other threads' feet
+    monkeypatch.setattr(table, "MAX_ENTRIES", 64)  # so that entries are dropped under the other threads' feet
     mode = FakeTensorMode()
     with mode:
         weight, ramp = torch.randn(4, 4, device=device, requires_grad=True), torch.arange(200, device=device) * 2

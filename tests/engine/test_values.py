@@ -6,7 +6,8 @@ from oracle import agrees, rejects
 from torch import nn
 
 from torch_fake import DataDependentOutputException, FakeTensorMode
-from torch_fake.engine import recording, values
+from torch_fake.engine.parts import values
+from torch_fake.engine.values import recording
 
 
 def test_values_follow_from_literals_ranges_and_fills():

@@ -12,7 +12,7 @@ from torch_fake import (
     route_of,
 )
 from torch_fake.engine import operators
-from torch_fake.engine.fallback import MAX_FALLBACK_BYTES
+from torch_fake.engine.inference.fallback import MAX_FALLBACK_BYTES
 
 aten = torch.ops.aten
 

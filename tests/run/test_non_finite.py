@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_fake import FakeTensorMode
-from torch_fake.engine.health import assume_healthy
+from torch_fake.engine.values.finiteness import assume_healthy
 
 CHECKS = [torch.isnan, torch.isinf, torch.isneginf, torch.isposinf, lambda x: ~x.isfinite(), lambda x: x == -math.inf]
 

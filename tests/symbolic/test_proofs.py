@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch_fake import Spec, eval_shape
-from torch_fake.symbolic import probing, proofs
+from torch_fake.symbolic.inference import probing, proofs
 
 PROGRAMS = {
     "add": lambda x, y: (x + y).squeeze(-1),

@@ -16,14 +16,14 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_fake.analysis import report as reports
-from torch_fake.analysis.event_log import EventLog, replay
-from torch_fake.analysis.events import HOST
-from torch_fake.analysis.kernel_recorder import KernelRecorder, StepRecorder
-from torch_fake.analysis.ledger import Ledgers
-from torch_fake.analysis.memory_recorder import MemoryRecorder
-from torch_fake.analysis.report import DeviceReport, Report, WorkReport
-from torch_fake.analysis.timeline import Timeline
+from torch_fake.analysis.log.event_log import EventLog, replay
+from torch_fake.analysis.log.events import HOST
+from torch_fake.analysis.log.kernel_recorder import KernelRecorder, StepRecorder
+from torch_fake.analysis.log.ledger import Ledgers
+from torch_fake.analysis.log.memory_recorder import MemoryRecorder
+from torch_fake.analysis.log.timeline import Timeline
+from torch_fake.analysis.reports import report as reports
+from torch_fake.analysis.reports.report import DeviceReport, Report, WorkReport
 from torch_fake.analysis.timing import accuracy
 from torch_fake.analysis.timing.collectives import USUAL_NETWORK_BANDWIDTH
 from torch_fake.cuda.presets import GpuPreset, find_preset
@@ -202,7 +202,7 @@ class Profile:
         """Print the short report that `torch-fake run` ends with."""
         from rich.console import Console
 
-        from torch_fake.analysis.terminal import print_report
+        from torch_fake.analysis.reports.terminal import print_report
 
         print_report(self.report(), Console())
 
@@ -210,7 +210,7 @@ class Profile:
         Path(path).write_text(self.report().to_json(), encoding="utf-8")
 
     def save_html(self, path: File, title: str = "torch_fake profile") -> None:
-        from torch_fake.analysis.page import render_page
+        from torch_fake.analysis.reports.page import render_page
 
         Path(path).write_text(render_page(self.report(), title), encoding="utf-8")
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from torch_fake.costs.sizes import concrete
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 Formula = Any  # a sympy expression, or None for a plain number
 

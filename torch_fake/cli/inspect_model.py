@@ -73,7 +73,7 @@ def _dtype(text: str) -> str:
 def execute(args: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from torch_fake.analysis.terminal import print_rows
+    from torch_fake.analysis.reports.terminal import print_rows
     from torch_fake.cli.inspect_sources import BadModel, open_source
     from torch_fake.cli.inspect_table import layer_table
     from torch_fake.cli.inspect_trials import LARGEST_BATCH, largest_batch, run_trial
@@ -106,7 +106,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _check_options(args: argparse.Namespace) -> None:
     from torch_fake.cuda.presets import find_preset
-    from torch_fake.engine.assumptions import parse_assumption
+    from torch_fake.engine.diagnostics.assumptions import parse_assumption
 
     find_preset(args.gpu)
     for assumption in args.assume:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from torch_fake.cli.inspect_images import ImageInput, find_image_input
 from torch_fake.engine.arguments import map_tensors
-from torch_fake.engine.notes import Notes
-from torch_fake.engine.values import is_small
+from torch_fake.engine.diagnostics.notes import Notes
+from torch_fake.engine.parts.values import is_small
 
 _LONGEST_DEFAULT, _IMAGE_SIDE, _SAMPLES = 2048, 224, 160_000  # ten seconds of sound at 16 kHz
 _LABEL_PER_TOKEN = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration", "TokenClassification")

@@ -10,8 +10,8 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from torch_fake.analysis import units
-from torch_fake.analysis.report import ModuleReport
+from torch_fake.analysis.reports import units
+from torch_fake.analysis.reports.report import ModuleReport
 
 Children = dict[str | None, list[ModuleReport]]
 

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_fake.analysis.profiling import profile
-from torch_fake.analysis.report import Report
-from torch_fake.api import FakeTensorMode
+from torch_fake.analysis.reports.report import Report
 from torch_fake.cli.inspect_sources import BadModel, Inputs, Source, is_from_transformers
 from torch_fake.cli.inspect_usage import noting_unused_parameters
 from torch_fake.cli.run_report import configure_memory
 from torch_fake.engine.arguments import tensors_in
-from torch_fake.engine.errors import describe_type
-from torch_fake.engine.health import assume_healthy
+from torch_fake.engine.diagnostics.errors import describe_type
+from torch_fake.engine.values.finiteness import assume_healthy
+from torch_fake.mode import FakeTensorMode
 
 LARGEST_BATCH = 1 << 24
 _TRAINING_STEPS = 2  # the second holds the optimizer's state during forward, as all later ones do

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from torch_fake.engine.notes import Notes, some
+from torch_fake.engine.diagnostics.notes import Notes, some
 
 
 class _Watched(dict[str, Any]):

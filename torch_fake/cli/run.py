@@ -117,8 +117,8 @@ def _run(args: argparse.Namespace, sandbox: Sandbox) -> int:
 
 
 def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
-    from torch_fake.api import FakeTensorMode
-    from torch_fake.engine.devices import MAX_GPUS
+    from torch_fake.engine.parts.devices import MAX_GPUS
+    from torch_fake.mode import FakeTensorMode
     from torch_fake.runner.script import Program
     from torch_fake.runner.session import Session
 

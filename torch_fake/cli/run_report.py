@@ -15,7 +15,7 @@ from torch_fake.cli.options import whole
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from torch_fake.analysis.report import Report
+    from torch_fake.analysis.reports.report import Report
     from torch_fake.mode import FakeTensorMode
     from torch_fake.runner.session import Session
 
@@ -86,7 +86,7 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
 
 
 def _add_other_processes(report: Report, session: Session) -> None:
-    from torch_fake.analysis.report import CardReport
+    from torch_fake.analysis.reports.report import CardReport
 
     capacity = session.mode.memory.capacity or 0
     for card, processes, needed in session.card_loads:
@@ -106,13 +106,13 @@ def deliver(
     **more: Any,
 ) -> int:
     """Write the files, or their `drafts`, print the report, and give the exit status."""
-    from torch_fake.analysis.terminal import print_report, print_rows
+    from torch_fake.analysis.reports.terminal import print_report, print_rows
 
     try:
         if args.json is not None:
             drafts.get(args.json, args.json).write_text(report.to_json(**more), encoding="utf-8")
         if args.html is not None:
-            from torch_fake.analysis.page import render_page
+            from torch_fake.analysis.reports.page import render_page
 
             drafts.get(args.html, args.html).write_text(render_page(report, title), encoding="utf-8")
     except OSError as error:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch_fake.compiler.cache import reset as reset
-    from torch_fake.compiler.compiling import explain as explain
-    from torch_fake.compiler.partition import forward_and_backward as forward_and_backward
+    from torch_fake.compiler.graph.partition import forward_and_backward as forward_and_backward
+    from torch_fake.compiler.jit.compiling import explain as explain
     from torch_fake.compiler.reports import BackendCompilerFailed as BackendCompilerFailed
     from torch_fake.compiler.reports import FailureRecord as FailureRecord
     from torch_fake.compiler.reports import UnsupportedFrameException as UnsupportedFrameException
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch_fake.compiler.reports import register_code_hook as register_code_hook
 
 # Names load on first use, so that `frames` can be imported and tested without torch.
-_HOMES = {"reset": "cache", "explain": "compiling", "forward_and_backward": "partition"} | dict.fromkeys(
+_HOMES = {"reset": "cache", "explain": "jit.compiling", "forward_and_backward": "graph.partition"} | dict.fromkeys(
     ("BackendCompilerFailed", "FailureRecord", "UnsupportedFrameException", "metrics", "register_code_hook"), "reports"
 )
 __all__ = sorted(_HOMES)

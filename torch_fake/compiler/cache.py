@@ -18,14 +18,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_fake._torch.compiler import interception
 from torch_fake._torch.symbolic_marks import dynamic_marks, static_marks
-from torch_fake.compiler import submodules
-from torch_fake.compiler.backends import Backend, find_backend
-from torch_fake.compiler.capture import Capture, ChooseDimensions
-from torch_fake.compiler.entries import Entry, compiled_entry, describe_refusal, eager_entry, timed
 from torch_fake.compiler.frames.unseen import Unsupported
+from torch_fake.compiler.graph.structures import name_of_frame
+from torch_fake.compiler.graph.switches import first_difference, read_switches
+from torch_fake.compiler.jit import submodules
+from torch_fake.compiler.jit.backends import Backend, find_backend
+from torch_fake.compiler.jit.capture import Capture, ChooseDimensions
+from torch_fake.compiler.jit.entries import Entry, compiled_entry, describe_refusal, eager_entry, timed
 from torch_fake.compiler.reports import CompileError, CompileMetrics, FailureRecord, UnsupportedFrameException, history
-from torch_fake.compiler.structures import name_of_frame
-from torch_fake.compiler.switches import first_difference, read_switches
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.patching import activation
 

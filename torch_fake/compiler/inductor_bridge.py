@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_fake._torch.symbolic import add_guard_only, bounds, declare_symbol, hints
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 _log = logging.getLogger("torch_fake.compiler")
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
-from torch_fake.engine.errors import FakeTensorError
+from torch_fake.engine.diagnostics.errors import FakeTensorError
 
 CodeHook = Callable[[CodeType | None, str], str | None]
 _RECORD_VERSION = 1

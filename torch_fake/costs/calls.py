@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fake.costs.sizes import UnboundedSize, concrete
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 # Operators that replace their first argument without reading it.
 OVERWRITING = frozenset(

@@ -18,8 +18,8 @@ from torch_fake.costs.scratch import OUTPUTS, Request, Scratch
 from torch_fake.costs.sizes import UnboundedSize
 from torch_fake.costs.speeds import Speeds
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
-from torch_fake.engine.metadata import Size
 from torch_fake.engine.operators import Operator
+from torch_fake.engine.parts.metadata import Size
 
 if TYPE_CHECKING:
     from torch_fake.cuda.presets import GpuPreset

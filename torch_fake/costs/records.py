@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch_fake.costs.calls import OpCall
     from torch_fake.costs.scratch import Scratch
     from torch_fake.costs.speeds import Speeds
-    from torch_fake.engine.metadata import Size
+    from torch_fake.engine.parts.metadata import Size
 
 NO_KERNEL, HOST_TRANSFER = "none", "host transfer"  # the families that pricing treats apart
 

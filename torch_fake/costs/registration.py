@@ -16,7 +16,7 @@ from torch_fake.costs.calls import OpCall, TensorSpec
 from torch_fake.costs.records import HOST_TRANSFER, NO_KERNEL, USER_COSTS, cost_of, costs_changed, find_operator
 from torch_fake.costs.scratch import Scratch
 from torch_fake.costs.speeds import Speeds
-from torch_fake.engine.errors import FakeTensorError, describe_type, explain
+from torch_fake.engine.diagnostics.errors import FakeTensorError, describe_type, explain
 from torch_fake.engine.operators import operator_for
 
 _PARAMETERS = {

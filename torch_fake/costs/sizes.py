@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
-from torch_fake.engine.metadata import Size, hint_of
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.metadata import Size, hint_of
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 class UnboundedSize(Exception):

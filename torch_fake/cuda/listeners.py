@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch_fake.engine.observers import Observer
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from torch_fake._torch.cuda import next_node_number
-from torch_fake.cuda.generators import MachineGenerators
+from torch_fake.cuda.api.generators import MachineGenerators
 from torch_fake.cuda.implicit_waits import WaitsAfterOps, WaitsBeforeOps
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.presets import find_preset
 from torch_fake.cuda.visibility import Visibility
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
-    from torch_fake.cuda.backward import Backward
+    from torch_fake.cuda.carrier.backward import Backward
 
 Streams = tuple[Stream, ...]  # the current one of each device
 

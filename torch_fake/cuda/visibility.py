@@ -7,7 +7,7 @@ import re
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from torch_fake.engine.devices import MAX_GPUS
+from torch_fake.engine.parts.devices import MAX_GPUS
 from torch_fake.engine.patches import replaces
 from torch_fake.patching.activation import this_thread
 

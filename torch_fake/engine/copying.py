@@ -13,9 +13,9 @@ from torch.nn.parameter import Parameter, UninitializedParameter, is_lazy
 from typing_extensions import Self
 
 from torch_fake.engine import patches
-from torch_fake.engine.conversion import Converter
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.conversion import Converter
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching.activation import this_thread
 from torch_fake.patching.interrupts import Block, Undo
 

@@ -14,21 +14,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import Self
 
 from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot, torch_function_guard
-from torch_fake.engine import devices
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
-from torch_fake.engine.assumptions import Assumptions
-from torch_fake.engine.cache import DispatchCache, Key
-from torch_fake.engine.conversion import Converter
-from torch_fake.engine.errors import add_context
-from torch_fake.engine.inference import Call, Outcome, infer
-from torch_fake.engine.keys import UNKEYABLE, extend_key
-from torch_fake.engine.metadata import Interned
-from torch_fake.engine.notes import Notes
+from torch_fake.engine.cache.keys import UNKEYABLE, extend_key
+from torch_fake.engine.cache.table import DispatchCache, Key
+from torch_fake.engine.diagnostics.assumptions import Assumptions
+from torch_fake.engine.diagnostics.errors import add_context
+from torch_fake.engine.diagnostics.notes import Notes
+from torch_fake.engine.inference.outcomes import Call, Outcome, infer
+from torch_fake.engine.miss import handler_for, run_and_plan, run_handler
 from torch_fake.engine.observers import Observer
 from torch_fake.engine.operators import OPERATORS, Operator, operator_for
-from torch_fake.engine.planning import handler_for, run_and_plan, run_handler
-from torch_fake.engine.randomness import Generators
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts import devices
+from torch_fake.engine.parts.metadata import Interned
+from torch_fake.engine.tensors.conversion import Converter
+from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.values.randomness import Generators
 from torch_fake.patching import activation, registry
 from torch_fake.patching.interrupts import Block, Undo
 

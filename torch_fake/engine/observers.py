@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_fake.engine.arguments import Args, Kwargs
-from torch_fake.engine.contents import Contents
+from torch_fake.engine.parts.contents import Contents
 
 if TYPE_CHECKING:
     from torch_fake.engine.operators import Operator

@@ -12,7 +12,7 @@ import torch
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake._torch.distributed import COLLECTIVES, is_collective
 from torch_fake.engine.arguments import Kwargs, tensors_in
-from torch_fake.engine.contents import Origin
+from torch_fake.engine.parts.contents import Origin
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

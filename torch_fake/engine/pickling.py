@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine.contents import Contents, Origin
-from torch_fake.engine.creation import allocate_bytes
-from torch_fake.engine.devices import META
-from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
-from torch_fake.engine.metadata import intern
-from torch_fake.engine.storage import FakeStorage
-from torch_fake.engine.tensor import FakeTensor, new_view
-from torch_fake.engine.values import Value, ValueLost, is_small, literal
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.parts.contents import Contents, Origin
+from torch_fake.engine.parts.devices import META
+from torch_fake.engine.parts.metadata import intern
+from torch_fake.engine.parts.values import Value, ValueLost, is_small, literal
+from torch_fake.engine.tensors.creation import allocate_bytes
+from torch_fake.engine.tensors.storage import FakeStorage
+from torch_fake.engine.tensors.tensor import FakeTensor, new_view
 from torch_fake.patching.activation import this_thread
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 def _wrapped_by(tensor: Any) -> list[Any]:

@@ -11,11 +11,11 @@ from numbers import Real
 from typing import Any
 
 from torch_fake.engine.arguments import map_instances, tensors_in
-from torch_fake.engine.assumptions import FINITE, Assumptions
-from torch_fake.engine.contents import Origin
-from torch_fake.engine.errors import DataDependentOutputException, explain
-from torch_fake.engine.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
-from torch_fake.engine.unknown_exits import Exits, leave
+from torch_fake.engine.diagnostics.assumptions import FINITE, Assumptions
+from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
+from torch_fake.engine.parts.contents import Origin
+from torch_fake.engine.unknowns.exits import Exits, leave
+from torch_fake.engine.unknowns.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
 from torch_fake.patching.activation import this_thread
 
 # What an unknown leaves as a bare float. Arithmetic keeps its payload, and float16 is wide enough for it.
@@ -171,7 +171,7 @@ class UnknownNumber(Unknown):
         return MARK if number is None else float(number)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        from torch_fake.engine.unknown_arrays import UnknownArray
+        from torch_fake.engine.unknowns.arrays import UnknownArray
 
         return UnknownArray((), self.kind, self.origin, self.special).__array__(dtype, copy)
 
@@ -225,7 +225,7 @@ class UnknownNumber(Unknown):
         return self
 
     def astype(self, dtype: Any) -> Any:
-        from torch_fake.engine.unknown_arrays import UnknownArray
+        from torch_fake.engine.unknowns.arrays import UnknownArray
 
         return UnknownArray((), dtype, self.origin, self.special).item()
 
@@ -250,12 +250,12 @@ class UnknownNumber(Unknown):
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
     def __array_ufunc__(self, *args: Any, **kwargs: Any) -> Any:
-        from torch_fake.engine.unknown_arrays import apply_ufunc
+        from torch_fake.engine.unknowns.arrays import apply_ufunc
 
         return apply_ufunc(*args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from torch_fake.engine.unknown_arrays import apply_function
+        from torch_fake.engine.unknowns.arrays import apply_function
 
         return apply_function(function, args, kwargs)
 
@@ -277,7 +277,7 @@ class UnknownNumber(Unknown):
 
 def literal_of(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`torch.tensor(data)` and the like, which would need the values of unknown numbers and arrays."""
-    from torch_fake.engine.shared_memory import watch_if_shared  # which builds on this module
+    from torch_fake.engine.unknowns.shared_memory import watch_if_shared  # which builds on this module
 
     if not args or not current_assumptions().healthy or not holds_unknown(args[0]):
         return watch_if_shared(make(*args, **options))
@@ -327,7 +327,7 @@ def _bare(unknown: Any) -> Any:
 
 
 def forget_values(result: Any, special: int = 0) -> None:
-    from torch_fake.engine.shared_memory import SharedMemory
+    from torch_fake.engine.unknowns.shared_memory import SharedMemory
 
     for tensor in tensors_in((result,)):
         if hasattr(tensor, "_contents"):

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from torch_fake.engine import patches
-from torch_fake.engine.frames import drop_own_frame
-from torch_fake.engine.non_finite import NON_FINITE
+from torch_fake.engine.diagnostics.frames import drop_own_frame
 from torch_fake.engine.patches import when_imported
-from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_exits import Exits
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, flags_in, is_marked
+from torch_fake.engine.unknowns.exits import Exits
+from torch_fake.engine.unknowns.non_finite import NON_FINITE
 
 _NOTHING = object()
 

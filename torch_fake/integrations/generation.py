@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from torch_fake.engine.arguments import map_instances
-from torch_fake.engine.assumptions import answer_with_local
+from torch_fake.engine.diagnostics.assumptions import answer_with_local
 from torch_fake.engine.patches import replaces, when_imported
-from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.unknown_exits import leave
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
+from torch_fake.engine.unknowns.exits import leave
 
 _FULL_LENGTH = "generation runs to its full length"
 

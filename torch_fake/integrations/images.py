@@ -6,13 +6,13 @@ import torch
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.arguments import map_tensors
-from torch_fake.engine.creation import known_fake, unknown_fake
-from torch_fake.engine.devices import CPU
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Operator, handler
-from torch_fake.engine.reading import require_value
-from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.values import known_value
+from torch_fake.engine.parts.devices import CPU
+from torch_fake.engine.parts.values import known_value
+from torch_fake.engine.tensors.creation import known_fake, unknown_fake
+from torch_fake.engine.tensors.host_reads import require_value
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.symbolic.unbacked import unknown_size
 
 

@@ -8,7 +8,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from torch_fake.engine.arguments import tensors_in
-from torch_fake.engine.errors import UnsupportedOperatorException, describe_call, explain
+from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain
 from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.unknown_numbers import current_assumptions

@@ -7,9 +7,9 @@ import math
 from types import ModuleType
 from typing import Any
 
-from torch_fake.engine.non_finite import NAN
 from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
+from torch_fake.engine.unknowns.non_finite import NAN
 
 _ONLY_LOGGED = "a NaN written for an unknown number is read back by `json` or `yaml`, if at all"
 

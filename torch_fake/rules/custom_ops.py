@@ -10,13 +10,13 @@ from torch_fake._torch.custom_ops import registered_fake_kernel, set_ctx_getter
 from torch_fake._torch.dispatcher import OpOverload
 from torch_fake._torch.tensors import raw_storage, set_bits, set_geometry
 from torch_fake.engine.arguments import map_tensors, tensors_in
-from torch_fake.engine.contents import Contents, new_contents
-from torch_fake.engine.devices import META
-from torch_fake.engine.errors import UnsupportedOperatorException, describe_call, explain
-from torch_fake.engine.inference import Call
-from torch_fake.engine.metadata import metadata_like
+from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import OPERATORS, USER_RULES, Operator, rule
-from torch_fake.engine.tensor import FakeTensor, new_fake
+from torch_fake.engine.parts.contents import Contents, new_contents
+from torch_fake.engine.parts.devices import META
+from torch_fake.engine.parts.metadata import metadata_like
+from torch_fake.engine.tensors.tensor import FakeTensor, new_fake
 from torch_fake.symbolic.unbacked import FakeImplContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])

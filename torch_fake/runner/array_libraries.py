@@ -8,9 +8,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch_fake.engine.patches import replaces, when_imported
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import Unknown, UnknownNumber, current_assumptions, is_unknown_array
-from torch_fake.runner.restoring import for_numpy
+from torch_fake.runner.rewriting.restoring import for_numpy
 
 _SAME_LABELS = "unknown predictions are among the true labels"
 _SCORES = ("_score", "_error", "_loss", "_corrcoef", "classification_report", "confusion_matrix", "_fscore_support")
@@ -42,7 +42,7 @@ def _score(original: Any, *args: Any, **options: Any) -> Any:
         return "?" if original.__name__ == "classification_report" else UnknownNumber()
     import numpy as np
 
-    from torch_fake.engine.unknown_arrays import as_unknown
+    from torch_fake.engine.unknowns.arrays import as_unknown
 
     call = inspect.signature(original).bind(*args, **options)
     (_, truth), (name, predictions), *_ = call.arguments.items()
@@ -63,7 +63,7 @@ def _adapt_metrics(module: ModuleType) -> None:
 def _on_varied_numbers(original: Any, *args: Any, **options: Any) -> Any:
     if not any(map(is_unknown, (*args, *options.values()))):
         return original(*args, **options)
-    from torch_fake.engine.unknown_arrays import apply_function
+    from torch_fake.engine.unknowns.arrays import apply_function
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about the stand-ins

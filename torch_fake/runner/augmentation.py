@@ -11,11 +11,11 @@ import torch
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors
-from torch_fake.engine.devices import CPU
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
-from torch_fake.engine.tensor import FakeTensor
-from torch_fake.engine.values import literal
+from torch_fake.engine.parts.devices import CPU
+from torch_fake.engine.parts.values import literal
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 _MOST_DRAWN = 64
 _DRAWS = {"rand", "randn", "uniform_", "normal_"}

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torch_fake.engine.assumptions import FINITE, answer_with_local
-from torch_fake.engine.non_finite import examples, spread
+from torch_fake.engine.diagnostics.assumptions import FINITE, answer_with_local
 from torch_fake.engine.patches import assign, replaces, when_imported
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import (
     UnknownNumber,
     current_assumptions,
@@ -23,9 +22,10 @@ from torch_fake.engine.unknown_numbers import (
     holds_unknown,
     is_unknown_array,
 )
+from torch_fake.engine.unknowns.non_finite import examples, spread
 from torch_fake.runner.array_libraries import is_unknown
-from torch_fake.runner.library_code import rewritten_function
-from torch_fake.runner.restoring import restore, with_question_marks
+from torch_fake.runner.rewriting.library_code import rewritten_function
+from torch_fake.runner.rewriting.restoring import restore, with_question_marks
 
 torch.serialization.add_safe_globals([UnknownNumber])  # checkpoints hold the best loss
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_fake.engine.frames import user_frame
+from torch_fake.engine.diagnostics.frames import user_frame
 from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions
 

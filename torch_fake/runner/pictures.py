@@ -16,7 +16,7 @@ _BLACK = "a picture of unknown data is black, unless --assume gives a number for
 def _from_array(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     import numpy as np
 
-    from torch_fake.engine.unknown_arrays import UnknownArray
+    from torch_fake.engine.unknowns.arrays import UnknownArray
 
     assumptions = current_assumptions()
     if isinstance(obj, UnknownArray) and assumptions.covers_line():

@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from torch_fake.engine.errors import FakeTensorError
-from torch_fake.runner.loading import UserLoader
-from torch_fake.runner.rewriting import rewritten
+from torch_fake import package
+from torch_fake.engine.diagnostics.errors import FakeTensorError
+from torch_fake.runner.rewriting.loading import UserLoader
+from torch_fake.runner.rewriting.syntax import rewritten
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_FRAMES = (
-    *(f"{_PACKAGE}{name}{os.sep}" for name in ("runner", "sandbox", "patching")),
+    *(f"{package.FOLDER}{name}{os.sep}" for name in ("runner", "sandbox", "patching")),
     "<frozen runpy>",
     runpy.__file__,
 )
@@ -120,7 +120,7 @@ def show_uncaught(error: BaseException) -> None:
 def _without_own_frames(error: BaseException) -> types.TracebackType | None:
     """The engine's frames go too where the message names the op and the line. They stay for faults of our own."""
     is_explained = isinstance(error, FakeTensorError) or hasattr(error, "_names_its_call")
-    hidden = (*_OWN_FRAMES, _PACKAGE) if is_explained else _OWN_FRAMES
+    hidden = (*_OWN_FRAMES, package.FOLDER) if is_explained else _OWN_FRAMES
     kept, entry = [], error.__traceback__
     while entry is not None:
         if not entry.tb_frame.f_code.co_filename.startswith(hidden):

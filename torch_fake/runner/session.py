@@ -20,32 +20,20 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_fake.api import FakeTensorMode
-from torch_fake.engine import refusals
-from torch_fake.engine.assumptions import Assumption
-from torch_fake.engine.health import assume_healthy
+from torch_fake.engine.diagnostics import refusals
+from torch_fake.engine.diagnostics.assumptions import Assumption
+from torch_fake.engine.values.finiteness import assume_healthy
+from torch_fake.mode import FakeTensorMode
 from torch_fake.patching import registry
 from torch_fake.patching.activation import unset_fake_temporarily
-from torch_fake.runner import (  # noqa: F401
-    child_notes,
-    children,
-    endings,
-    logged_numbers,
-    other_ranks,
-    pictures,
-    processes,
-    script,
-    shared_ranks,
-    tables,
-    threads,
-    unseen,
-)
+from torch_fake.runner import logged_numbers, other_ranks, pictures, script, tables  # noqa: F401
 from torch_fake.runner.augmentation import AugmentationDraws
-from torch_fake.runner.child_memory import CardLoad, card_loads, record_peaks, record_releases
-from torch_fake.runner.journal import Journal
-from torch_fake.runner.loading import loading_for_the_run
-from torch_fake.runner.membership import this_run
+from torch_fake.runner.current import this_run
+from torch_fake.runner.processes import child_notes, children, endings, shared_ranks, spawning, threads, unseen
+from torch_fake.runner.processes.child_memory import CardLoad, card_loads, record_peaks, record_releases
+from torch_fake.runner.processes.journal import Journal
 from torch_fake.runner.progress import showing_progress
+from torch_fake.runner.rewriting.loading import loading_for_the_run
 from torch_fake.runner.script import Program
 from torch_fake.runner.steps import StepCounter, StepsDone
 from torch_fake.sandbox import downloads, membership, renames, requests  # noqa: F401
@@ -114,7 +102,7 @@ class Session:
             surroundings.enter_context(showing_progress(self._progress, sys.stdout, sys.stderr))
             surroundings.enter_context(self.journal.kept())
             record_peaks(self.mode, self.journal)
-            processes.invite_children(self)
+            spawning.invite_children(self)
             self.scope.enter_context(shared_ranks.as_one_of(self.local_ranks, self))
             with endings.reporting_fatal_signals(self) if self.conclude else nullcontext():
                 self.run_program()

@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.text import Text
 
 from torch_fake.cuda.visibility import VARIABLE
-from torch_fake.engine.assumptions import Assumptions, brief
-from torch_fake.engine.errors import FakeTensorError
-from torch_fake.engine.notes import counted as _count
-from torch_fake.engine.notes import some as _some
-from torch_fake.runner.endings import SuddenExit
-from torch_fake.runner.restoring import restore
+from torch_fake.engine.diagnostics.assumptions import Assumptions, brief
+from torch_fake.engine.diagnostics.errors import FakeTensorError
+from torch_fake.engine.diagnostics.notes import counted as _count
+from torch_fake.engine.diagnostics.notes import some as _some
+from torch_fake.runner.processes.endings import SuddenExit
+from torch_fake.runner.rewriting.restoring import restore
 from torch_fake.runner.session import Session
 from torch_fake.sandbox.outcome import outcome_of
 from torch_fake.sandbox.policy import Sandbox, is_within

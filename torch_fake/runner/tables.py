@@ -29,7 +29,7 @@ _COLUMNS_AT = {"sort_values": (0, "by"), "nlargest": (1, "columns"), "nsmallest"
 
 
 def _is_marked(table: Any) -> bool:
-    from torch_fake.engine.unknown_arrays import is_marked_in_part
+    from torch_fake.engine.unknowns.arrays import is_marked_in_part
 
     blocks = getattr(getattr(table, "_mgr", None), "blocks", ())  # far quicker than a look at each column
     return isinstance(table, Unknown) or any(is_marked_in_part(block.values) for block in blocks)
@@ -69,7 +69,7 @@ def _used(method: Any, table: Any, args: Any, options: dict[str, Any]) -> Any:
 
 
 def _filled(table: Any, number: float) -> Any:
-    from torch_fake.engine.unknown_arrays import marks_in
+    from torch_fake.engine.unknowns.arrays import marks_in
 
     if isinstance(table, Unknown):
         return number
@@ -79,7 +79,7 @@ def _filled(table: Any, number: float) -> Any:
 
 
 def _is_missing(original: Any, values: Any, *args: Any, **options: Any) -> Any:
-    from torch_fake.engine.unknown_arrays import is_marked_in_part, marks_in
+    from torch_fake.engine.unknowns.arrays import is_marked_in_part, marks_in
 
     missing = original(values, *args, **options)
     return missing & ~marks_in(values) if is_marked_in_part(values) else missing

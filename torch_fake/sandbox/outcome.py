@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch_fake.engine.notes import some
+from torch_fake.engine.diagnostics.notes import some
 from torch_fake.sandbox import kept, launch
 from torch_fake.sandbox.membership import overlay_of, using
 from torch_fake.sandbox.policy import Sandbox, is_bytecode

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch_fake import package
+
 SHARED_MEMORY = "/dev/shm"  # holds ordinary files, unlike the rest of /dev
-_OWN_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+_OWN_PACKAGE = os.path.realpath(package.FOLDER)
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib"))
 
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 
-from torch_fake.engine.errors import explain
+from torch_fake.engine.diagnostics.errors import explain
 from torch_fake.sandbox.policy import Sandbox
 from torch_fake.sandbox.refusals import RefusedAccess
 

@@ -1,6 +1,6 @@
 """The errors with which a dry run refuses to reach outside itself."""
 
-from torch_fake.engine.errors import FakeTensorError
+from torch_fake.engine.diagnostics.errors import FakeTensorError
 
 
 class RefusedRequest(FakeTensorError):

@@ -7,7 +7,7 @@ import os
 import shutil
 from typing import Any
 
-from torch_fake.engine.errors import FakeTensorError, explain
+from torch_fake.engine.diagnostics.errors import FakeTensorError, explain
 from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.membership import using

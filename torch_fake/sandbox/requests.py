@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from torch_fake.engine.errors import explain
+from torch_fake.engine.diagnostics.errors import explain
 from torch_fake.engine.patches import when_imported
 from torch_fake.patching import Scope, patch
 from torch_fake.sandbox import addresses

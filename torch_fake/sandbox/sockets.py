@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from torch_fake.engine.errors import explain
+from torch_fake.engine.diagnostics.errors import explain
 from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox import addresses

@@ -13,11 +13,11 @@ from torch_fake._torch.cuda import running_node
 from torch_fake.cuda.listeners import Event, Listener, Stream
 from torch_fake.cuda.machine import Machine
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
-from torch_fake.engine.contents import Contents
-from torch_fake.engine.metadata import hint_of
 from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator, operator_for
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.contents import Contents
+from torch_fake.engine.parts.metadata import hint_of
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.sanitizer.clocks import Clocks
 from torch_fake.sanitizer.history import History
 from torch_fake.sanitizer.ranges import RangeMap

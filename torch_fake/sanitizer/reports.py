@@ -7,7 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from torch_fake.cuda.listeners import Stream
-from torch_fake.engine.frames import Line, is_user_file
+from torch_fake.engine.diagnostics.frames import Line, is_user_file
 from torch_fake.sanitizer.regions import Region
 
 Stack = tuple[Line, ...]  # innermost first

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
-from torch_fake.engine.errors import describe
-from torch_fake.engine.metadata import hint_of
+from torch_fake.engine.diagnostics.errors import describe
 from torch_fake.engine.operators import Operator
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.metadata import hint_of
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.sanitizer.regions import Steps, extent, steps_of
 
 _TOUCH_NOTHING = {"is_same_size", "wait_tensor", "barrier", "_unsafe_view"}

@@ -12,10 +12,10 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_fake._torch.symbolic import blame_frames, declare_symbol, hints
-from torch_fake.engine.frames import Line, user_frame, user_line
-from torch_fake.symbolic.broadcasts import retry_broadcasts
+from torch_fake.engine.diagnostics.frames import Line, user_frame, user_line
 from torch_fake.symbolic.formulas import evaluate, to_python
 from torch_fake.symbolic.questions import Questions
+from torch_fake.symbolic.rules.broadcasts import retry_broadcasts
 
 _SYMBOLIC: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
 _UNBACKED_NAME = re.compile(r"(u|zuf)\d+")

@@ -10,7 +10,7 @@ import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_fake._torch.symbolic import hints, recorded_assertions, recorded_guards
-from torch_fake.engine.frames import Line
+from torch_fake.engine.diagnostics.frames import Line
 from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.formulas import Point, as_text, holds
 from torch_fake.symbolic.polynomials import is_polynomial

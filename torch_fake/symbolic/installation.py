@@ -1,11 +1,11 @@
 """What a mode gains when it gets a shape environment."""
 
-import torch_fake.symbolic.composites
-import torch_fake.symbolic.rounding  # noqa: F401
+import torch_fake.symbolic.rules.composites
+import torch_fake.symbolic.rules.rounding  # noqa: F401
 from torch_fake.engine.dispatch import Engine
-from torch_fake.symbolic.element_rules import ElementTracker
 from torch_fake.symbolic.environment import symbols_of
-from torch_fake.symbolic.inference import infer_with_symbols
+from torch_fake.symbolic.inference.misses import infer_with_symbols
+from torch_fake.symbolic.rules.element_rules import ElementTracker
 
 
 def install(engine: Engine) -> None:

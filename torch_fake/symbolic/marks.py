@@ -9,7 +9,7 @@ import torch
 from torch import SymInt, Tensor
 
 from torch_fake._torch.symbolic_marks import dynamic_marks, static_marks
-from torch_fake.engine.metadata import Size, hint_of, size_key
+from torch_fake.engine.parts.metadata import Size, hint_of, size_key
 
 if TYPE_CHECKING:
     from torch_fake.symbolic.environment import Symbols

@@ -14,7 +14,7 @@ import sympy
 from torch.fx.experimental.sym_node import SymNode
 
 from torch_fake._torch.symbolic import is_tracing, ranges_of
-from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, explain
 from torch_fake.symbolic.formulas import to_python
 from torch_fake.symbolic.polynomials import RELATIONS, decide, floor_quotient, is_polynomial
 

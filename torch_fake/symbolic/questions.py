@@ -20,8 +20,8 @@ from torch_fake._torch.symbolic import (
     route_questions,
     state_of,
 )
-from torch_fake.engine.errors import DataDependentOutputException, explain
-from torch_fake.engine.frames import Line, user_line
+from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
+from torch_fake.engine.diagnostics.frames import Line, user_line
 from torch_fake.patching.activation import this_thread
 from torch_fake.symbolic.formulas import as_text, evaluate, holds, to_python
 from torch_fake.symbolic.nodes import Node, NodeTable

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine.errors import describe_type
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.diagnostics.errors import describe_type
+from torch_fake.engine.parts.metadata import Size
 
 if TYPE_CHECKING:
     from torch_fake.symbolic.guards import Guard

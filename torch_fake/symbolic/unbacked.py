@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_fake.engine.errors import DynamicOutputShapeException, describe_call, explain
-from torch_fake.engine.frames import user_line
-from torch_fake.engine.metadata import Size, size_key
-from torch_fake.engine.reading import describe_origin
+from torch_fake.engine.diagnostics.errors import DynamicOutputShapeException, describe_call, explain
+from torch_fake.engine.diagnostics.frames import user_line
+from torch_fake.engine.parts.metadata import Size, size_key
+from torch_fake.engine.tensors.host_reads import describe_origin
 
 if TYPE_CHECKING:
-    from torch_fake.engine.inference import Call
-    from torch_fake.engine.tensor import FakeTensor
+    from torch_fake.engine.inference.outcomes import Call
+    from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 def unknown_size(call: Call, low: int = 0, high: Size | None = None, source: FakeTensor | None = None) -> Size:
@@ -54,7 +54,7 @@ def number_from_sizes(tensor: FakeTensor) -> Any:
     env = tensor._meta.engine.shape_env
     if env is None:
         return None
-    from torch_fake.symbolic.elements import single_element
+    from torch_fake.symbolic.rules.elements import single_element
 
     return single_element(tensor)
 

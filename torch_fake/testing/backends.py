@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torch_fake.compiler.backends import Backend, find_backend
-from torch_fake.compiler.graphs import count_operators
-from torch_fake.compiler.partition import forward_and_backward
+from torch_fake.compiler.graph.graphs import count_operators
+from torch_fake.compiler.graph.partition import forward_and_backward
+from torch_fake.compiler.jit.backends import Backend, find_backend
 
 
 class CompileCounter:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torch_fake.compiler.compiling import compile
+from torch_fake.compiler.jit.compiling import compile
 from torch_fake.testing.backends import CompileCounter
 from torch_fake.testing.results import same
 

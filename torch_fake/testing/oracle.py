@@ -11,10 +11,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.api import FakeTensorMode
-from torch_fake.compiler.copies import Copier
-from torch_fake.engine.errors import FakeTensorError, MetadataMismatchError
+from torch_fake.compiler.jit.copies import Copier
+from torch_fake.engine.diagnostics.errors import FakeTensorError, MetadataMismatchError
 from torch_fake.engine.queries import is_fake
+from torch_fake.mode import FakeTensorMode
 from torch_fake.patching.activation import unset_fake_temporarily
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

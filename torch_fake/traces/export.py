@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from torch_fake.analysis.events import Collective
+    from torch_fake.analysis.log.events import Collective
     from torch_fake.analysis.timing import KernelTime, OpCall
     from torch_fake.cuda.listeners import Stream
     from torch_fake.cuda.presets import GpuPreset

@@ -10,7 +10,7 @@ from torch_fake.costs.records import Cost, aten, define
 from torch_fake.costs.scratch import FLOAT, HALVES, Scratch
 from torch_fake.costs.sizes import ceil_div, round_up
 from torch_fake.costs.speeds import Speeds
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 _BLOCK = 128
 # Assumed, not fitted: the calibration data has attention on short sequences only. These are shares of a large

@@ -14,7 +14,7 @@ from torch_fake.costs.records import Cost, aten, define
 from torch_fake.costs.scratch import HALVES, IfItFits, Scratch
 from torch_fake.costs.sizes import ceil_div, round_up
 from torch_fake.costs.speeds import VECTOR_BYTES, Speeds, on_tensor_cores
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 _DEPTHWISE_EFFICIENCY = 0.25  # assumed: the calibration data has no depthwise convolution
 

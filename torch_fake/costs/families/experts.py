@@ -10,7 +10,7 @@ from torch_fake.costs.families.matmul import product_time
 from torch_fake.costs.records import Cost, define
 from torch_fake.costs.scratch import CublasWorkspace, Scratch
 from torch_fake.costs.speeds import Speeds
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 
 def grouped_flops(call: OpCall) -> Size:

@@ -12,7 +12,7 @@ from torch_fake.costs.records import Cost, aten, define
 from torch_fake.costs.scratch import CublasWorkspace, Scratch
 from torch_fake.costs.sizes import ceil_div
 from torch_fake.costs.speeds import VECTOR_BYTES, Speeds, on_tensor_cores
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128), (32, 32))
 _FINER_TILES = (*_TILES, (192, 192), (192, 128), (128, 192), (128, 160), (160, 128), (128, 96), (96, 128))

@@ -7,7 +7,7 @@ import math
 from torch_fake.costs.calls import OpCall
 from torch_fake.costs.families.pointwise import POINTWISE
 from torch_fake.costs.records import Cost, aten, define
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.metadata import Size
 
 
 def _stack(*weights: str, passes: int = 1) -> Cost:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_fake.cuda.allocator import AllocatorConfig, CachingAllocator, memory_snapshot
-from torch_fake.cuda.runtime import refuse_driver_call
-from torch_fake.cuda.streams import gpu_index
+from torch_fake.cuda.api.runtime import refuse_driver_call
+from torch_fake.cuda.api.streams import gpu_index
 from torch_fake.engine import patches
-from torch_fake.engine.errors import UnsupportedFakeTensorException, explain
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.patches import answers
 from torch_fake.patching.activation import this_thread
 

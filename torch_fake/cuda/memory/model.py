@@ -21,11 +21,11 @@ from torch_fake.cuda.memory.reuse import reuse_test
 from torch_fake.cuda.memory.workspaces import Workspaces
 from torch_fake.cuda.presets import GpuPreset
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
-from torch_fake.engine.contents import Contents
-from torch_fake.engine.errors import add_context
+from torch_fake.engine.diagnostics.errors import add_context
 from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.contents import Contents
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 Output = tuple[int, CachingAllocator, int]  # its place among the results, its device's allocator, and its bytes
 

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from typing import Any
 
 from torch_fake.cuda.allocator.stats import Stat
-from torch_fake.engine.contents import Contents
+from torch_fake.engine.parts.contents import Contents
 
 _OWNED, _ACTIVE = ("allocations", "allocated_bytes"), ("active_requests", "active_bytes")  # a count, and bytes
 

@@ -14,7 +14,7 @@ import torch
 from torch_fake._torch.memory import BACKWARD_ENTRY, has_one_holder, running_backward
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.operators import Operator
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 aten = torch.ops.aten
 

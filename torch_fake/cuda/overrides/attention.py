@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
-from torch_fake.cuda.libraries import CUDNN, EFFICIENT, FLASH, MATH
+from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH
 from torch_fake.cuda.overrides.attention_backends import Attention, can_use, choose_backend
 from torch_fake.cuda.overrides.registry import override
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.patches import answers
 from torch_fake.rules.common.toolkit import is_empty

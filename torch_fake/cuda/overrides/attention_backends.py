@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
-from torch_fake.cuda.libraries import CUDNN, EFFICIENT, FLASH, MATH, attention_order
+from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH, attention_order
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.presets import Generation
 from torch_fake.rules.common.toolkit import surely

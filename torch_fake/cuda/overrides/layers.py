@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from torch_fake._torch.cuda import run_with_derivative, transforms_are_active
-from torch_fake.cuda.libraries import CUDNN_DTYPES, cudnn_accepts
+from torch_fake.cuda.api.libraries import CUDNN_DTYPES, cudnn_accepts
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.overrides.registry import override
 from torch_fake.rules.common.toolkit import is_empty, surely

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.cuda.autocast import cached_cast
-from torch_fake.cuda.libraries import RNN_MODES, cudnn_accepts
+from torch_fake.cuda.api.libraries import RNN_MODES, cudnn_accepts
+from torch_fake.cuda.carrier.autocast import cached_cast
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.overrides.registry import override
-from torch_fake.engine import routing
+from torch_fake.engine import overrides
 from torch_fake.engine.arguments import tensors_in
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.rules.common.toolkit import is_empty
-from torch_fake.rules.cuda_recurrent import weight_offsets
+from torch_fake.rules.nn.cuda_recurrent import weight_offsets
 
 aten = torch.ops.aten
 _STACKS = (aten.rnn_relu, aten.rnn_tanh, aten.lstm, aten.gru)
@@ -102,7 +102,7 @@ def packed_stack(func: Any, data: Tensor, batch_sizes: Tensor, *rest: Any) -> An
     return _run_cudnn(func, data, batch_sizes.tolist(), *rest) if _uses_cudnn(data) else NotImplemented
 
 
-@routing.route(*(overload for stack in _STACKS for overload in (stack.input, stack.data)))
+@overrides.route(*(overload for stack in _STACKS for overload in (stack.input, stack.data)))
 def check_devices(func: Any, input: Tensor, *rest: Any) -> Any:
     """torch's own message would name the carrier."""
     hidden, weights = rest[1:3] if func._overloadname == "data" else rest[:2]

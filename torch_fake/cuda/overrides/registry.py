@@ -15,12 +15,12 @@ from torch import Tensor
 from torch_fake._torch.cuda import routing_again
 from torch_fake._torch.dispatcher import has_kernel, run_composite
 from torch_fake.cuda import overrides
-from torch_fake.cuda.carrier import carrier_for
-from torch_fake.engine import routing
+from torch_fake.cuda.carrier.translation import carrier_for
+from torch_fake.engine import overrides as routing
 from torch_fake.engine.arguments import tensors_in
-from torch_fake.engine.devices import before_first_gpu_tensor
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Function, Operator, handler
+from torch_fake.engine.parts.devices import before_first_gpu_tensor
 from torch_fake.patching.activation import this_thread
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.devices import CPU, as_device
-from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.parts.devices import CPU, as_device
 from torch_fake.engine.patches import replace_everywhere, when_imported
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.checkpoints.safetensors_files import Entry, encode, read_entries, refusal
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 from torch_fake.patching.activation import depth, this_thread, unset_fake_temporarily

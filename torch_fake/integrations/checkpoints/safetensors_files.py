@@ -18,13 +18,13 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_fake.engine.creation import allocate_bytes, contiguous_strides
-from torch_fake.engine.devices import CPU
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.metadata import intern
+from torch_fake.engine.parts.devices import CPU
+from torch_fake.engine.parts.metadata import intern
+from torch_fake.engine.parts.values import Value
 from torch_fake.engine.pickling import FORMAT_VERSION, LOADED, require_known_version, restored_value, saved_value
-from torch_fake.engine.tensor import FakeTensor, new_view
-from torch_fake.engine.values import Value
+from torch_fake.engine.tensors.creation import allocate_bytes, contiguous_strides
+from torch_fake.engine.tensors.tensor import FakeTensor, new_view
 from torch_fake.integrations.checkpoints.sources import Source, kind_of_file, name_of, read_at
 from torch_fake.integrations.checkpoints.torch_save import SAFETENSORS_MARK
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
+from torch_fake.engine.parts.values import Value, ValueLost, is_small
 from torch_fake.engine.pickling import restored_value
-from torch_fake.engine.values import Value, ValueLost, is_small
 
 _READ_AT_ONCE, _READ_AT_ONCE_PER_FILE = 1 << 20, 1 << 24
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than its memory.

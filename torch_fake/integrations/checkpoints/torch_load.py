@@ -23,13 +23,13 @@ from torch_fake._torch.serialization import (
     typed_storage,
 )
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine.creation import allocate_bytes
-from torch_fake.engine.devices import CPU, META
-from torch_fake.engine.metadata import metadata_like
+from torch_fake.engine.parts.devices import CPU, META
+from torch_fake.engine.parts.metadata import metadata_like
 from torch_fake.engine.patches import replaces
 from torch_fake.engine.pickling import LOADED, REBUILDERS, transfer
-from torch_fake.engine.storage import FakeStorage
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.creation import allocate_bytes
+from torch_fake.engine.tensors.storage import FakeStorage
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.checkpoints.sources import Source, kind_of_file, name_of, read_at
 
 _COUNT_BYTES = 8  # in the legacy format, each storage's data follows its number of elements

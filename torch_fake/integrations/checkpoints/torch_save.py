@@ -14,10 +14,10 @@ from typing import Any
 
 from torch_fake._torch.serialization import internals, script_module_writers, tensors_of_script_module
 from torch_fake.engine import patches
-from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.pickling import rebuild_fake_storage, transfer
 from torch_fake.engine.queries import is_fake
-from torch_fake.engine.storage import FakeStorage
+from torch_fake.engine.tensors.storage import FakeStorage
 from torch_fake.patching.activation import this_thread
 
 SAFETENSORS_MARK = "fake tensors, saved by torch_fake: they hold no weights, and load only inside a FakeTensorMode"

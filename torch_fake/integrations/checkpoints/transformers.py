@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_fake.engine.frames import user_frame
+from torch_fake.engine.diagnostics.frames import user_frame
 from torch_fake.engine.operators import handler
 from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.queries import is_fake

@@ -20,7 +20,7 @@ class Bucket:
         self.result: Any = None  # a Work, or a hook's Future
 
     def allocate(self) -> None:
-        from torch_fake.analysis.memory_recorder import count_as_gradients  # too slow to load with every mode
+        from torch_fake.analysis.log.memory_recorder import count_as_gradients  # too slow to load with every mode
 
         count = sum(parameter.numel() for parameter in self._parameters)
         self.flat = torch.empty(count, dtype=self._dtype, device=self._parameters[0].device)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_fake._torch.distributed import Exchange, device_types
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 _PAIRS = {
     "_allgather_base_",

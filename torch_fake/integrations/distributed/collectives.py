@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch_fake._torch.distributed import Exchange, exchange_of, is_collective, run_own_kernel
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.contents import Origin
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
+from torch_fake.engine.miss import run_handler
 from torch_fake.engine.operators import Entry, Operator, handler
-from torch_fake.engine.planning import run_handler
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.contents import Origin
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.distributed.checks import check_exchange
 from torch_fake.integrations.distributed.work import Batch, Work, in_flight, on_own_stream
 

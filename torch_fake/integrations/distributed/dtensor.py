@@ -17,12 +17,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, thread_switches
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine import patches
-from torch_fake.engine.contents import Origin
-from torch_fake.engine.creation import known_fake
-from torch_fake.engine.devices import CPU
+from torch_fake.engine.parts.contents import Origin
+from torch_fake.engine.parts.devices import CPU
 from torch_fake.engine.patches import replaces, when_imported
-from torch_fake.engine.reading import require_value
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.creation import known_fake
+from torch_fake.engine.tensors.host_reads import require_value
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
 from torch_fake.patching.activation import this_thread
 

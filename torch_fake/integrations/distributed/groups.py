@@ -13,7 +13,7 @@ from torch.distributed import device_mesh, distributed_c10d
 
 from torch_fake._torch.distributed import fake_backend_for, name_backend
 from torch_fake.engine import patches
-from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
 from torch_fake.engine.patches import replaces
 
 _rendezvous = sys.modules["torch.distributed.rendezvous"]  # the package's attribute of this name is a function

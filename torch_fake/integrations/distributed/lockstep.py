@@ -14,7 +14,7 @@ from torch.nn.modules import _functions as batch_norm
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_fake.engine.patches import replaces, when_imported
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 def _agreed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

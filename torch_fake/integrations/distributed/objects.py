@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from torch_fake._torch.distributed import device_types
-from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
 from torch_fake.engine.patches import replace_everywhere
 from torch_fake.engine.unknown_numbers import current_assumptions
 

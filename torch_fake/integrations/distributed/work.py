@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import Machine
-from torch_fake.engine.errors import DataDependentOutputException, explain
+from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
 from torch_fake.patching.activation import depth
 
 # NCCL lets go of the tensors of a collective that nobody waits for some time after it has finished.

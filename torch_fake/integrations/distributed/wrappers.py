@@ -5,11 +5,11 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from torch_fake.cuda.indexing import with_tensors
+from torch_fake.cuda.carrier.indexing import with_tensors
 from torch_fake.engine import patches
 from torch_fake.engine.patches import when_imported
-from torch_fake.engine.reading import read_wrapper
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.host_reads import read_wrapper
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 
 def _index(original: Any, tensor: Any, index: Any, *value: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine.devices import META
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.out_variants import resize_output
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Function, rule
-from torch_fake.engine.out_variants import resize_output
+from torch_fake.engine.parts.devices import META
 from torch_fake.rules.common.toolkit import dtype_name, surely
 
 

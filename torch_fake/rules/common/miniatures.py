@@ -16,7 +16,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.structured import takes_numbers_as_tensors
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, tensors_in
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Operator
 from torch_fake.rules.common.cuda_dtypes import require_cuda_kernel, widening_for_cuda
 from torch_fake.rules.common.layouts import repeats_elements

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_fake.engine.arguments import Kwargs
-from torch_fake.engine.inference import Call
-from torch_fake.engine.out_variants import resize_output
+from torch_fake.engine.inference.out_variants import resize_output
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.rules.common.layouts import Shape, repeats_elements
 from torch_fake.rules.common.toolkit import empty, strided
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_fake._torch.dispatcher import has_kernel
-from torch_fake.engine.devices import META
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Function, Operator, rule
+from torch_fake.engine.parts.devices import META
 
 
 def eager_rule(*targets: Any) -> Callable[[Function], Function]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine.devices import META
-from torch_fake.engine.metadata import Size
+from torch_fake.engine.parts.devices import META
+from torch_fake.engine.parts.metadata import Size
 
 FULL_FLOATS = frozenset({torch.float32, torch.float64})
 HALF_FLOATS = frozenset({torch.float16, torch.bfloat16})

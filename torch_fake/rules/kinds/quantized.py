@@ -10,13 +10,13 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import make_wrapper, raw_storage, set_geometry
 from torch_fake.engine.arguments import map_instances, map_tensors
-from torch_fake.engine.contents import new_contents
-from torch_fake.engine.conversion import OTHER_KINDS, Converter
-from torch_fake.engine.errors import UnsupportedFakeTensorException, describe, explain
-from torch_fake.engine.inference import Call
-from torch_fake.engine.metadata import intern
+from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Entry, handler, rule
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.contents import new_contents
+from torch_fake.engine.parts.metadata import intern
+from torch_fake.engine.tensors.conversion import OTHER_KINDS, Converter
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.rules.common.memory_formats import preserved, suggested_format
 from torch_fake.rules.kinds.special import OpTable, require_kernel
 

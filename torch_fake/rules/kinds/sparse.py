@@ -15,11 +15,11 @@ from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake._torch.tensors import make_wrapper
-from torch_fake.engine.contents import Origin, new_contents
-from torch_fake.engine.conversion import OTHER_KINDS, Converter, as_intermediate
 from torch_fake.engine.dispatch import Engine
-from torch_fake.engine.metadata import Size, intern
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.parts.contents import Origin, new_contents
+from torch_fake.engine.parts.metadata import Size, intern
+from torch_fake.engine.tensors.conversion import OTHER_KINDS, Converter, as_intermediate
+from torch_fake.engine.tensors.tensor import FakeTensor
 
 COO = torch.sparse_coo
 BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)

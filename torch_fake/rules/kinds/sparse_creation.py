@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_fake.engine import patches
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.tensor import FakeTensor
+from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.rules.kinds.sparse import (
     COO,
     Structure,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine.creation import known_fake
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Entry, operator_for
-from torch_fake.engine.values import is_small, known_value
+from torch_fake.engine.parts.values import is_small, known_value
+from torch_fake.engine.tensors.creation import known_fake
 from torch_fake.rules.kinds.sparse import (
     BY_COLUMN,
     COO,

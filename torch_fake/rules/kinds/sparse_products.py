@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine.inference import Call
+from torch_fake.engine.inference.outcomes import Call
 from torch_fake.rules.kinds.sparse import (
     sparse_fake,
 )

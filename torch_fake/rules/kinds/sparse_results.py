@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.arguments import map_instances, map_tensors, tensors_in
-from torch_fake.engine.creation import known_fake
-from torch_fake.engine.inference import Call
-from torch_fake.engine.metadata import Size
-from torch_fake.engine.values import is_small, known_value
+from torch_fake.engine.inference.outcomes import Call
+from torch_fake.engine.parts.metadata import Size
+from torch_fake.engine.parts.values import is_small, known_value
+from torch_fake.engine.tensors.creation import known_fake
 from torch_fake.rules.kinds.sparse import (
     COO,
     SparseFakeTensor,

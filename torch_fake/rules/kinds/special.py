@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from torch_fake._torch.dispatcher import has_kernel, run_composite
-from torch_fake.engine.errors import UnsupportedOperatorException, describe_call, explain
-from torch_fake.engine.inference import Call
+from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain
+from torch_fake.engine.inference.outcomes import Call
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

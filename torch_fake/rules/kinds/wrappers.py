@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_fake.engine import patches
-from torch_fake.engine.conversion import OTHER_KINDS, Converter, as_intermediate
 from torch_fake.engine.patches import when_imported
 from torch_fake.engine.queries import maybe_get_fake_mode
+from torch_fake.engine.tensors.conversion import OTHER_KINDS, Converter, as_intermediate
 from torch_fake.patching.activation import ordinary_autograd, unset_fake_temporarily
 
 _NESTED = "torch.nested._internal.nested_tensor"

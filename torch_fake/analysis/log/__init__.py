@@ -1,0 +1,1 @@
+"""The event log, the recorders that write it and the readers that price it."""

@@ -1,0 +1,189 @@
+"""Writes into the event log what a program computes, sends and waits for, and where its steps end."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torch_fake._torch.distributed import collective_of, exchange_of
+from torch_fake._torch.memory import tf32_allowed
+from torch_fake.analysis.log import events
+from torch_fake.analysis.log.event_log import EventLog
+from torch_fake.analysis.log.sites import Sites
+from torch_fake.analysis.log.steps import Steps
+from torch_fake.analysis.quantities import Quantity
+from torch_fake.analysis.timing import OpCall, kernel_time
+from torch_fake.costs.pricing import flops_of, is_all_pinned
+from torch_fake.costs.records import HOST_TRANSFER, NO_KERNEL, cost_of
+from torch_fake.costs.sizes import UnboundedSize, concrete
+from torch_fake.cuda.listeners import Event, Listener, Stream
+from torch_fake.engine.arguments import Args, Kwargs, tensors_in
+from torch_fake.engine.diagnostics.errors import FakeTensorError
+from torch_fake.engine.diagnostics.frames import user_line
+from torch_fake.engine.observers import Hook
+from torch_fake.engine.operators import Operator
+from torch_fake.mode import FakeTensorMode
+
+_TF32_FLAGS = {"matmul": "matmul", "convolution": "conv"}
+_USUAL_GPUS_PER_NODE = 8
+
+
+class StepRecorder(Steps):
+    def __init__(self, log: EventLog) -> None:
+        super().__init__()
+        self._log = log
+        self._awaits_forward = True
+
+    def forward_began(self) -> None:
+        if self._awaits_forward:
+            self._awaits_forward = False
+            self._log.add(self._log.event(events.Forward))
+
+    def updated(self, optimizer: Optimizer, begins_step: bool) -> None:
+        self._awaits_forward = not self.passes  # after a warm-up, the first step is yet to begin
+        self._log.add(self._log.event(events.Update, begins_step, self.count == 1))
+        if begins_step:
+            self._log.end_chunk()
+
+
+class KernelRecorder(Listener):
+    def __init__(self, mode: FakeTensorMode, sites: Sites, log: EventLog) -> None:
+        self.mode, self.machine, self.sites, self.log = mode, mode.machine, sites, log
+        self.uncounted: set[str] = set()  # ops whose sizes have no limit, or whose formula refused them
+        self.costless_on_gpus: set[str] = set()
+        self.costless_on_host: set[str] = set()
+        self._records = 0
+        self._serials: dict[weakref.ref[Event], int] = {}  # of each CUDA event's latest record
+        self._dead: deque[weakref.ref[Event]] = deque()
+        self._lock = threading.RLock()  # an age holds only until the next record
+
+    def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
+        if op.is_view:
+            return None
+        tensors, cost = tensors_in((args, result), kwargs), cost_of(op)
+        gpu = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
+        if cost.is_copy and op.name == "copy_" and getattr(args[1], "is_cuda", False):
+            gpu = args[1].device.index  # a copy runs on its source's stream
+        try:
+            if collective_of(op.func) is not None:
+                return self._sending(self._collective(op, args, kwargs, result), gpu)
+            flops = self._flops(op, args, kwargs, result)
+            launch = None if gpu is None else self._launching(op, args, kwargs, result, flops, gpu)
+        except UnboundedSize:
+            self.uncounted.add(str(op.func.overloadpacket))
+            return None
+        if flops is None and not cost.is_timed and _does_work(op, tensors, result):
+            (self.costless_on_host if gpu is None else self.costless_on_gpus).add(str(op.func.overloadpacket))
+        return launch if flops is None else self._counting(flops, launch)
+
+    def _flops(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Quantity | None:
+        try:
+            flops = flops_of(op, args, kwargs, result, self.mode.shape_env)
+        except FakeTensorError:
+            raise  # the user's own rule is at fault
+        except (AssertionError, ValueError, TypeError, RuntimeError):  # a profile must not stop the program
+            self.uncounted.add(str(op.func.overloadpacket))
+            return None
+        return None if flops is None else Quantity.of(flops)
+
+    def _counting(self, flops: Quantity, launch: Hook | None) -> Hook:
+        add, locate = self.log.add, self.sites.layer_and_direction
+        by_direction = [self.log.event(events.Compute, flops, in_backward) for in_backward in (False, True)]
+
+        def count(args: Args, kwargs: Kwargs, result: Any) -> None:
+            layer, in_backward = locate()
+            add(by_direction[in_backward], layer)
+            if launch is not None:
+                launch(args, kwargs, result)
+
+        return count
+
+    def _launching(
+        self, op: Operator, args: Args, kwargs: Kwargs, result: Any, flops: Quantity | None, gpu: int
+    ) -> Hook | None:
+        """Cache keys leave out the TF32 flags and whether host memory is pinned, so those hooks look at each call."""
+        call = OpCall.of(op.func, args, kwargs, result, flops=flops.value if flops else 0)
+        plain, add, current_stream = self._launch(call), self.log.add, self.machine.current_stream
+        family = plain.time.family
+        if family == NO_KERNEL:
+            return None
+        if family == HOST_TRANSFER and call.outputs:
+            by_pinning = [self._launch(call.with_host_memory(place)) for place in ("host", "pinned")]
+            return lambda *call: add(by_pinning[is_all_pinned(*call)], current_stream(gpu))
+        if family in _TF32_FLAGS and call.inputs and call.inputs[-1].dtype is torch.float32:
+            flag, with_tf32 = _TF32_FLAGS[family], self._launch(call._replace(tf32=True))
+            return lambda args, kwargs, result: add(with_tf32 if tf32_allowed(flag) else plain, current_stream(gpu))
+        return lambda args, kwargs, result: add(plain, current_stream(gpu))
+
+    def _launch(self, call: OpCall) -> events.Launch:
+        return self.log.event(events.Launch, call, kernel_time(self.machine.preset, call))
+
+    def _collective(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> events.Collective:
+        """A send or a receive has one side, which the profiler gives as both."""
+        kind, group, sent, received = exchange = exchange_of(op.func, op.named(args, kwargs), result)
+        sides = sent or received, received or sent
+        elements = [sum(concrete(tensor.numel()) for tensor in side) for side in sides]
+        dtype = sides[1][0].dtype if sides[1] else torch.uint8
+        ranks, per_node = _ranks(group), int(os.environ.get("LOCAL_WORLD_SIZE") or _USUAL_GPUS_PER_NODE)
+        among = group.group_name, ranks, len({rank // per_node for rank in ranks})
+        name, nbytes = op.func._schema.name, concrete(exchange.nbytes)
+        return self.log.event(events.Collective, name, kind, dtype, *elements, nbytes, *among)
+
+    def _sending(self, collective: events.Collective, gpu: int | None) -> Hook:
+        add, current_stream = self.log.add, self.machine.current_stream
+        return lambda args, kwargs, result: add(collective, None if gpu is None else current_stream(gpu))
+
+    def event_recorded(self, event: Event, stream: Stream) -> None:
+        with self._lock:
+            key = weakref.ref(event, self._dead.append)
+            self._release(key)
+            while self._dead:
+                self._release(self._dead.popleft())
+            record = self.log.event(events.Record)
+            self._serials[key] = self._records = self._records + 1
+            self.log.add(record, stream)
+
+    def _release(self, key: weakref.ref[Event]) -> None:
+        if (serial := self._serials.pop(key, None)) is not None:
+            self.log.add(self.log.event(events.Release), self._records - serial)
+
+    def _age(self, event: Event) -> int | None:
+        serial = self._serials.get(weakref.ref(event))
+        return None if serial is None else self._records - serial
+
+    def event_awaited(self, event: Event, stream: Stream) -> None:
+        with self._lock:
+            if (age := self._age(event)) is not None:
+                self.log.add(self.log.event(events.StreamWait, age), stream)
+
+    def event_synchronized(self, event: Event, cause: str) -> None:
+        with self._lock:
+            self._host_waits(events.EventSync, self._age(event), cause, "Event.synchronize")
+
+    def stream_synchronized(self, stream: Stream, cause: str) -> None:
+        self._host_waits(events.StreamSync, stream, cause, "Stream.synchronize")
+
+    def device_synchronized(self, device_index: int) -> None:
+        self._host_waits(events.DeviceSync, device_index, "synchronize", "torch.cuda.synchronize")
+
+    def _host_waits(self, kind: type[events.HostWait], subject: Any, cause: str, explicit: str) -> None:
+        if cause != "query":  # which never blocks
+            self.log.add(self.log.event(kind, explicit if cause == "synchronize" else cause, user_line()), subject)
+
+
+def _does_work(op: Operator, tensors: list[Any], result: Any) -> bool:
+    """An aten operator that writes no tensor only answers a question. Nothing is known of any other."""
+    return bool(op.written_names or tensors_in((result,))) if op.is_aten else bool(tensors)
+
+
+def _ranks(group: Any) -> tuple[int, ...]:
+    try:
+        return tuple(torch.distributed.get_process_group_ranks(group))
+    except (KeyError, ValueError):  # a group that was made by hand
+        return tuple(range(group.size()))

@@ -1,0 +1,158 @@
+"""Reads the event log: what each device held at its peak, and a timeline of its memory of bounded length."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch_fake.analysis.log import events
+from torch_fake.analysis.log.event_log import Handlers
+from torch_fake.analysis.log.sites import Layer, Site
+from torch_fake.analysis.quantities import Formula
+from torch_fake.engine.diagnostics.frames import Line
+
+CATEGORIES = ("parameters", "gradients", "optimizer_state", "activations", "temporaries", "workspaces", "other")
+PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, WORKSPACES, OTHER = range(len(CATEGORIES))
+
+_MOST_POINTS = 1024
+
+
+class Entry:
+    """Its category and layer may be found out long after the peak."""
+
+    __slots__ = ("born", "category", "formula", "layer", "line", "nbytes", "requested")
+    born: int
+    layer: Layer | None
+    line: Line | None
+
+    def __init__(self, nbytes: int, requested: int, formula: Formula, category: int, site: Site | None) -> None:
+        self.nbytes, self.requested, self.formula, self.category = nbytes, requested, formula, category
+        self.layer, self.line = site or (None, None)
+
+
+class Point(NamedTuple):
+    allocations: int  # how many there had been
+    total: int
+    reserved: int
+    by_category: tuple[int, ...]
+
+
+class Ledger:
+    """Every change takes constant time: the peak's entries are those still alive and those that have died since."""
+
+    def __init__(self) -> None:
+        self.live: dict[Any, Entry] = {}
+        self.total = self.peak = self.allocations = 0
+        self.peak_place: tuple[str, Site] | None = None  # the phase and the site
+        self.reserved = self.peak_reserved = 0
+        self.first_shortage: events.Shortage | None = None
+        self.worst_shortage: events.Shortage | None = None
+        self.serial = 0  # of the latest allocation in the log
+        self._by_category = [0] * len(CATEGORIES)
+        self._peak_at = 0
+        self._dead_since_peak: list[Entry] = []
+        self._points: list[Point] = []
+        self._allocations_per_point = 1
+        self._sampled_at = -1
+
+    def add(self, key: Any, entry: Entry, place: tuple[str, Site] | None = None) -> None:
+        if self._allocations_per_point * len(self._points) < self.allocations:
+            self._sample()
+        self.allocations = entry.born = self.allocations + 1
+        self.live[key] = entry
+        self._by_category[entry.category] += entry.nbytes
+        self.total += entry.nbytes
+        if self.total > self.peak:
+            self.peak, self._peak_at, self.peak_place = self.total, entry.born, place
+            self._dead_since_peak.clear()
+
+    def remove(self, key: Any) -> Entry | None:
+        if self._sampled_at != self.allocations:
+            self._sample()
+        entry = self.live.pop(key, None)
+        if entry is not None:
+            self._by_category[entry.category] -= entry.nbytes
+            self.total -= entry.nbytes
+            if entry.born <= self._peak_at:
+                self._dead_since_peak.append(entry)
+        return entry
+
+    def start_from_here(self) -> None:
+        """What is live so far was made before the profile, so the timeline begins with it."""
+        for entry in self.live.values():
+            entry.born = 0
+        self.allocations = self._peak_at = 0
+        self._points, self._allocations_per_point = [], 1
+        self._sample()
+
+    def classify(self, entry: Entry, category: int) -> None:
+        """For a live entry."""
+        self._by_category[entry.category] -= entry.nbytes
+        self._by_category[category] += entry.nbytes
+        entry.category = category
+
+    def at_peak(self) -> list[Entry]:
+        return [entry for entry in list(self.live.values()) if entry.born <= self._peak_at] + self._dead_since_peak
+
+    def timeline(self) -> list[Point]:
+        self._sample()
+        return list(self._points)
+
+    def _sample(self) -> None:
+        """Each point is the highest of its stretch. When there are too many, neighbours merge."""
+        points, self._sampled_at = self._points, self.allocations
+        starts_stretch = self._allocations_per_point * len(points) < self.allocations or not points
+        if starts_stretch or self.total > points[-1].total:
+            point = Point(self.allocations, self.total, self.reserved, tuple(self._by_category))
+            points[len(points) - (not starts_stretch) :] = [point]
+        if len(points) > _MOST_POINTS:
+            points[:] = [max(points[i : i + 2], key=lambda point: point.total) for i in range(0, len(points), 2)]
+            self._allocations_per_point *= 2
+
+
+class Ledgers:
+    """One for each device, by its index. An entry's key is its allocation's serial number."""
+
+    def __init__(self) -> None:
+        self.of: defaultdict[int, Ledger] = defaultdict(Ledger, {events.HOST: Ledger()})
+
+    @property
+    def handlers(self) -> Handlers:
+        return {
+            events.Allocation: self._allocation,
+            events.Free: self._free,
+            events.Claim: self._claim,
+            events.Reserve: self._reserve,
+            events.Shortage: self._shortage,
+            events.Start: self._start,
+        }
+
+    def _allocation(self, event: events.Allocation, subject: None) -> None:
+        ledger, place = self.of[event.device], event.place
+        ledger.serial += 1
+        entry = Entry(event.nbytes, event.requested, event.formula, event.category, place and place[1])
+        ledger.add(ledger.serial, entry, place)
+
+    def _free(self, event: events.Free, age: int) -> None:
+        ledger = self.of[event.device]
+        ledger.remove(ledger.serial - age)
+
+    def _claim(self, event: events.Claim, age: int) -> None:
+        ledger = self.of[event.device]
+        if (entry := ledger.live.get(ledger.serial - age)) is not None:
+            ledger.classify(entry, event.category)
+            entry.layer = event.layer
+
+    def _reserve(self, event: events.Reserve, nbytes: int) -> None:
+        ledger = self.of[event.device]
+        ledger.reserved, ledger.peak_reserved = nbytes, max(ledger.peak_reserved, nbytes)
+
+    def _shortage(self, event: events.Shortage, subject: None) -> None:
+        ledger = self.of[event.device]
+        ledger.first_shortage = ledger.first_shortage or event
+        if ledger.worst_shortage is None or event.nbytes > ledger.worst_shortage.nbytes:
+            ledger.worst_shortage = event
+
+    def _start(self, event: events.Start, subject: None) -> None:
+        for ledger in self.of.values():
+            ledger.start_from_here()

@@ -1,0 +1,1 @@
+"""A profile's findings, as data, for a terminal and as a page."""

@@ -1,0 +1,266 @@
+"""The findings of a profile as plain data. The JSON file has the same fields; docs/memory.md describes them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch_fake.analysis.log.ledger import CATEGORIES, Ledger
+from torch_fake.analysis.log.sites import Layer, Site
+from torch_fake.analysis.log.timeline import MICROSECONDS, Totals
+from torch_fake.analysis.quantities import Formula, Quantity, Tally
+from torch_fake.analysis.reports.units import size
+from torch_fake.engine.diagnostics.notes import labelled
+
+if TYPE_CHECKING:
+    from torch_fake.analysis.log.events import Shortage
+
+FORMAT_VERSION = 1
+NO_MODULE, BEFORE_PROFILE = "(no module)", "(before the profile)"
+# What nine distributed jobs held outside the allocator, CUDA context included, by their public out-of-memory messages.
+_LEAST_WITH_NCCL, _MEDIAN_WITH_NCCL, _MOST_WITH_NCCL = 366 << 20, 1446 << 20, 4291 << 20
+
+
+@dataclass
+class Place:
+    phase: str
+    module: str | None
+    line: str
+
+
+@dataclass
+class Overflow:
+    shortage_bytes: int
+    requested_bytes: int
+    place: Place
+    script_line: str | None
+
+
+@dataclass
+class DeviceReport:
+    device: str
+    peak_allocated_bytes: int
+    peak_place: Place | None
+    peak_formula: Formula
+    by_category: dict[str, int]
+    by_module: dict[str, int]
+    by_line: dict[str, int]
+    timeline: dict[str, list[int]]
+    peak_reserved_bytes: int | None = None
+    context_bytes: int | None = None
+    capacity_bytes: int | None = None
+    fits: bool | None = None
+    first_overflow: Overflow | None = None
+    worst_overflow: Overflow | None = None
+    out_of_memory_error: str | None = None
+
+
+@dataclass
+class CardReport:
+    """A card that child processes or other ranks use, at its fullest."""
+
+    card: int  # its place in the machine, whatever CUDA_VISIBLE_DEVICES makes each process call it
+    processes: int
+    needed_bytes: int
+    capacity_bytes: int
+    fits: bool
+
+
+@dataclass
+class CollectiveReport:
+    kind: str
+    group_size: int
+    calls: int
+    bytes: int
+    seconds: float
+
+
+@dataclass
+class SyncReport:
+    cause: str
+    line: str
+    count: int
+
+
+@dataclass
+class WorkReport:
+    forward_flops: int
+    backward_flops: int
+    forward_formula: Formula
+    backward_formula: Formula
+    seconds: float | None
+    kernel_seconds: dict[str, float]
+    collectives: list[CollectiveReport]
+    syncs: list[SyncReport]
+
+
+@dataclass
+class ModuleReport:
+    """The counts include those of the modules inside."""
+
+    name: str
+    type: str
+    parent: str | None
+    calls: int
+    inputs: list[str]
+    outputs: list[str]
+    parameters: int
+    forward_flops: int
+    backward_flops: int
+    bytes_at_peak: int
+
+
+@dataclass
+class Report:
+    version: int
+    gpu: str
+    fits: bool | None
+    devices: list[DeviceReport]
+    host: DeviceReport
+    steps: int
+    step: WorkReport | None
+    total: WorkReport
+    time_median_error: float | None
+    time_accuracy: str
+    modules: list[ModuleReport]
+    notes: list[str]
+    cards: list[CardReport] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.fits is None:
+            self.cut_short()
+        self._mind_nccl()
+
+    def has_notes(self, label: str) -> bool:
+        return any(labelled(note)[0] == label for note in self.notes)
+
+    def _mind_nccl(self) -> None:
+        """NCCL's buffers are not modelled. Say so where they could be what does not fit."""
+        device = self.fullest
+        is_distributed = self.has_notes("Ranks") or any(each.seconds for each in self.total.collectives)
+        if not (self.fits and is_distributed and device.capacity_bytes) or any(
+            n.startswith("NCCL") for n in self.notes
+        ):
+            return
+        rooms = (card.capacity_bytes - card.needed_bytes + (device.context_bytes or 0) for card in self.cards)
+        if (room := min([device.capacity_bytes - (device.peak_reserved_bytes or 0), *rooms])) < _MOST_WITH_NCCL:
+            self.notes.append(
+                f"NCCL's buffers are not counted, and PyTorch leaves only {size(room)} for them and the CUDA context. "
+                f"Nine real jobs held from {size(_LEAST_WITH_NCCL)} to {size(_MOST_WITH_NCCL)} there, with a median of "
+                f"{size(_MEDIAN_WITH_NCCL)}. Give your own figure with --context-mib."
+            )
+
+    def add_card(self, card: CardReport) -> None:
+        self.cards.append(card)
+        self.fits = self.fits if card.fits else False
+        who = "the largest child" if card.processes == 1 else f"{card.processes} processes that are alive together"
+        contexts = "" if card.processes == 1 else ", each with its own CUDA context"
+        self.notes.append(
+            f"Processes: {who} needed {size(card.needed_bytes)} on cuda:{card.card}{contexts}, "
+            f"which {'fits' if card.fits else 'does not fit'}. The other figures are for the script's own process."
+        )
+        self._mind_nccl()
+
+    @property
+    def fullest(self) -> DeviceReport:
+        """The GPU that is shortest of room or, if no GPU was used, the host."""
+        return fullest(self.devices, self.host)
+
+    def cut_short(self) -> None:
+        """A part of the program did not run and the rest filled no GPU, so whether it all fits is not known."""
+        self.fits = None
+        for device in self.devices:
+            device.fits = None
+
+    def to_json(self, **more: Any) -> str:
+        return json.dumps({**dataclasses.asdict(self), **more}, default=str) + "\n"
+
+
+def fullest(devices: list[DeviceReport], host: DeviceReport) -> DeviceReport:
+    used = [device for device in devices if device.peak_allocated_bytes or device.fits is False]
+    return max(used, key=lambda device: (device.fits is False, device.peak_allocated_bytes), default=host)
+
+
+def _name(layer: Layer | None) -> str | None:
+    return None if layer is None else layer.name
+
+
+def place_of(phase: str, site: Site) -> Place:
+    return Place(phase, _name(site.layer), str(site.line))
+
+
+def overflow_of(shortage: Shortage | None) -> Overflow | None:
+    if shortage is None:
+        return None
+    line = None if shortage.script_line is None else str(shortage.script_line)
+    return Overflow(shortage.nbytes, shortage.requested, place_of(shortage.phase, shortage.site), line)
+
+
+def device_report(name: str, ledger: Ledger) -> DeviceReport:
+    by_category = dict.fromkeys(CATEGORIES, 0)
+    by_module: Counter[str] = Counter()
+    by_line: Counter[Any] = Counter()
+    requested = Tally()
+    for entry in ledger.at_peak():
+        by_category[CATEGORIES[entry.category]] += entry.nbytes
+        by_module[NO_MODULE if entry.layer is None else entry.layer.name] += entry.nbytes
+        by_line[entry.line or BEFORE_PROFILE] += entry.nbytes
+        requested.add(Quantity(entry.requested, entry.formula))
+    points = ledger.timeline()
+    timeline = {
+        "allocations": [point.allocations for point in points],
+        "reserved": [point.reserved for point in points],
+        **{category: [point.by_category[index] for point in points] for index, category in enumerate(CATEGORIES)},
+    }
+    place = ledger.peak_place and place_of(*ledger.peak_place)
+    lines = {str(line): nbytes for line, nbytes in by_line.most_common()}
+    modules = dict(by_module.most_common())
+    return DeviceReport(name, ledger.peak, place, requested.formula, by_category, modules, lines, timeline)
+
+
+def work_report(totals: Totals) -> WorkReport:
+    (forward, backward), sent = totals.flops, totals.collectives
+    collectives = [
+        CollectiveReport(kind, size, calls, sent[kind, size, "bytes"], sent[kind, size, "microseconds"] / MICROSECONDS)
+        for (kind, size, unit), calls in sent.items()
+        if unit == "calls"
+    ]
+    uses_gpu = bool(totals.by_family) or any(collective.seconds for collective in collectives)
+    return WorkReport(
+        forward.value,
+        backward.value,
+        forward.formula,
+        backward.formula,
+        totals.microseconds / MICROSECONDS if uses_gpu else None,
+        {family: spent / MICROSECONDS for family, spent in totals.by_family.most_common()},
+        sorted(collectives, key=lambda collective: -collective.bytes),
+        [SyncReport(cause, str(line), count) for (cause, line), count in totals.syncs.most_common()],
+    )
+
+
+def module_reports(layers: list[Layer], bytes_by_module: dict[str, int]) -> list[ModuleReport]:
+    """Each module comes before those inside it."""
+    children: dict[Layer | None, list[Layer]] = {}
+    for layer in layers:
+        children.setdefault(layer.parent, []).append(layer)
+    reports: list[ModuleReport] = []
+
+    def visit(layer: Layer) -> ModuleReport:
+        report = ModuleReport(
+            layer.name, layer.kind, _name(layer.parent), layer.calls, layer.inputs, layer.outputs,
+            layer.parameters, layer.flops[0].value, layer.flops[1].value, bytes_by_module.get(layer.name, 0),
+        )  # fmt: skip
+        reports.append(report)
+        for child in map(visit, children.get(layer, ())):
+            report.parameters += child.parameters
+            report.forward_flops += child.forward_flops
+            report.backward_flops += child.backward_flops
+            report.bytes_at_peak += child.bytes_at_peak
+        return report
+
+    for root in children.get(None, ()):
+        visit(root)
+    return reports

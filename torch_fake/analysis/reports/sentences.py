@@ -1,0 +1,118 @@
+"""The sentences that the terminal report and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch_fake.analysis.reports.report import CardReport, DeviceReport, Place, Report, WorkReport
+from torch_fake.analysis.reports.units import brief, duration, flops, size
+from torch_fake.engine.diagnostics.notes import LABELS, labelled
+
+Row = tuple[str, str]
+
+LISTED = 3
+_PHASES = {"forward": "in forward", "backward": "in backward", "optimizer": "in the optimizer's step"}
+
+
+def verdict(report: Report) -> str:
+    device = report.fullest
+    card = max(report.cards, key=lambda card: card.needed_bytes, default=None)
+    if card is not None and card.needed_bytes <= needed(device) and device.fits == card.fits:
+        card = None
+    is_lost = report.has_notes("Lost")
+    if report.fits is None and (is_lost or any(each.capacity_bytes for each in report.devices)):
+        reason = "a part of the program was lost" if is_lost else "the program did not finish"
+        if card is not None and card.needed_bytes > needed(device):
+            return f"No verdict: {reason}. What ran needed {size(card.needed_bytes)} on cuda:{card.card}."
+        need = "no GPU memory" if device is report.host else f"{size(needed(device))} on {device.device}"
+        return f"No verdict: {reason}. What ran needed {need}."
+    is_by_card = card is not None and card.fits == report.fits
+    text = _card_verdict(report, card) if card and is_by_card else _device_verdict(report, device)
+    return text + " That is for the part that ran." * bool(report.fits and report.has_notes("Unseen"))
+
+
+def _card_verdict(report: Report, card: CardReport) -> str:
+    where = f"cuda:{card.card} ({report.gpu}, {size(card.capacity_bytes)})"
+    who = "in a child process" if card.processes == 1 else f"for {card.processes} processes together"
+    gap = size(abs(card.capacity_bytes - card.needed_bytes))
+    return (
+        f"Fits on {where} {who}, with {gap} to spare."
+        if card.fits
+        else f"Does not fit on {where} {who}: over by {gap}."
+    )
+
+
+def _device_verdict(report: Report, device: DeviceReport) -> str:
+    if device is report.host:
+        return f"No GPU memory was used. Tensors on the CPU peak at {size(device.peak_allocated_bytes)}."
+    if device.capacity_bytes is None:
+        return f"{device.device} peaks at {size(needed(device))}. Name a GPU to get a verdict."
+    where = f"{device.device} ({report.gpu}, {size(device.capacity_bytes)})"
+    if device.fits:
+        spare = device.capacity_bytes - needed(device)
+        cached = (device.peak_reserved_bytes or 0) - device.peak_allocated_bytes
+        return f"Fits on {where}, with {size(spare)} to spare, or {size(spare + cached)} counting the cache."
+    if device.out_of_memory_error is not None:
+        return f"Does not fit on {where}: the program ended with torch.OutOfMemoryError."
+    short = device.worst_overflow.shortage_bytes if device.worst_overflow else needed(device) - device.capacity_bytes
+    return f"Does not fit on {where}: over by {size(short)}."
+
+
+def needed(device: DeviceReport) -> int:
+    return (device.peak_reserved_bytes or 0) + (device.context_bytes or 0)
+
+
+def located(place: Place) -> str:
+    parts = _PHASES.get(place.phase), place.module and f"of {place.module}", f"at {brief(place.line)}"
+    return " ".join(filter(None, parts))
+
+
+def memory_rows(report: Report) -> Iterator[Row]:
+    device = report.fullest
+    if device.first_overflow is not None:
+        first = device.first_overflow
+        yield "Overflow", f"first when {size(first.requested_bytes)} were asked for {located(first.place)}"
+        if first.script_line not in (None, first.place.line):
+            yield "Overflow", f"called from {first.script_line}"
+    for each in report.devices:
+        if each.peak_allocated_bytes:
+            peaks = f"{size(each.peak_allocated_bytes)} allocated, {size(each.peak_reserved_bytes or 0)} reserved"
+            yield "Peak", f"{each.device}: {peaks}, plus {size(each.context_bytes or 0)} assumed for the CUDA context"
+    if report.host.peak_allocated_bytes:
+        yield "Peak", f"cpu: {size(report.host.peak_allocated_bytes)} of tensors"
+    if device.peak_place is not None:
+        yield "Reached", located(device.peak_place)
+    if device.peak_formula is not None:
+        yield "Tensor bytes", str(device.peak_formula)
+
+
+def work_rows(report: Report) -> Iterator[Row]:
+    work, scope = (report.total, "in all") if report.step is None else (report.step, "a step")
+    if work.forward_flops or work.backward_flops:
+        yield "Compute", f"{flops(work.forward_flops)} forward and {flops(work.backward_flops)} backward {scope}"
+    for direction, formula in (("forward", work.forward_formula), ("backward", work.backward_formula)):
+        if formula is not None:
+            yield "Compute", f"{direction}: {formula}"
+    if work.seconds is not None:
+        families = _first(f"{family} {duration(spent)}" for family, spent in work.kernel_seconds.items())
+        yield "GPU time", f"about {duration(work.seconds)} {scope} ({families})"
+        yield "GPU time", f"without Python's time; {report.time_accuracy}"
+    yield from _waiting_rows(work, scope)
+
+
+def note_rows(report: Report) -> list[Row]:
+    return sorted(map(labelled, report.notes), key=lambda row: LABELS.index(row[0]))
+
+
+def _waiting_rows(work: WorkReport, scope: str) -> Iterator[Row]:
+    for sent in work.collectives:
+        amount = f"{size(sent.bytes)} in {sent.calls:,} call{'s' * (sent.calls != 1)} {scope}"
+        yield "Collectives", f"{sent.kind} among {sent.group_size} ranks: {amount}"
+    if work.syncs:
+        yield "Host syncs", f"{sum(sync.count for sync in work.syncs):,} {scope}"
+        for sync in work.syncs[:LISTED]:
+            yield "Host syncs", f"{sync.count:,} x {sync.cause} at {brief(sync.line)}"
+
+
+def _first(items: Iterable[str]) -> str:
+    return ", ".join(list(items)[:LISTED])

@@ -1,0 +1,1 @@
+"""From a program to an FX graph: `trace` and `propagate`."""

@@ -1,0 +1,272 @@
+"""One attempt to turn a call into a graph: the program runs on fakes, under the watcher."""
+
+from __future__ import annotations
+
+import builtins
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn import Module
+
+from torch_fake._torch.compiler import CALL_MODULE, apply_function
+from torch_fake._torch.dispatcher import DisableTorchFunction
+from torch_fake._torch.symbolic import recorded_assertions
+from torch_fake.compiler.frames import access
+from torch_fake.compiler.frames.guards import class_attribute
+from torch_fake.compiler.frames.results import ResultBuilder
+from torch_fake.compiler.frames.unseen import Unsupported
+from torch_fake.compiler.frames.watcher import Watcher
+from torch_fake.compiler.graph.graphs import GraphBuilder
+from torch_fake.compiler.graph.recorder import SYMBOLS
+from torch_fake.compiler.graph.session import Session, apply_in_session, tracing_mode
+from torch_fake.compiler.graph.structures import name_of_frame, place_of, positional_names
+from torch_fake.compiler.graph.switches import first_difference, preserved_switches, read_switches
+from torch_fake.compiler.jit.torch_policy import REFUSED_BY_NAME, TorchPolicy
+from torch_fake.engine.arguments import Args, Kwargs, tensors_in
+from torch_fake.engine.diagnostics.errors import FakeTensorError
+from torch_fake.engine.diagnostics.frames import is_user_file
+from torch_fake.engine.operators import Operator
+from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching.activation import this_thread
+
+ChooseDimensions = Callable[[str, Tensor], list[int]]
+
+# An operator can fail on some values or run out of memory, but raises none of these built-in errors for that.
+_NEVER_RAISED = {
+    name
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and not issubclass(RuntimeError, cls) and not issubclass(IndexError, cls)
+}
+_LISTS = (list, tuple)
+_CONVERSIONS = (
+    "__index__", "__int__", "__float__", "__complex__", "__bool__", "__len__", "__getitem__", "__iter__", "__array__",
+    "__torch_function__",
+)  # fmt: skip
+
+
+class Capture(Session):
+    graph: GraphModule  # once it has run
+
+    def __init__(self, target: Any, args: Args, kwargs: Kwargs, choose_dimensions: ChooseDimensions) -> None:
+        super().__init__(tracing_mode(this_thread.engine, gpu_count=torch.cuda.device_count()))
+        self.target, self.args, self.kwargs, self._choose_dimensions = target, args, kwargs, choose_dimensions
+        self.policy = TorchPolicy(self)
+        self.watcher = Watcher(self.policy)
+        self.world = self.watcher.world
+        self.switches = read_switches()
+        self.reads_offsets = False
+        self.outputs: list[Any] = []
+        self.result = ResultBuilder(self.world, self._spell)
+        self.returned = ""  # the source of the result
+        self.passing_code = {each.__code__ for each in (apply_in_session, Session.apply, Capture.apply, _try_backward)}
+        self._output_names: dict[int, str] = {}
+        self._reads_data_attribute = self._needs_gradients = False
+        self._started_in_inference = torch.is_inference_mode_enabled()
+        self.recorder.detaches, self.recorder.check = torch.is_grad_enabled(), self._check_operator
+
+    def run(self) -> None:
+        """Raises `Unsupported`, or whatever error the program raises."""
+        target, args, kwargs = self.target, self.args, self.kwargs
+        label = "self" if isinstance(target, Module) else name_of_frame(target)
+        self.watcher.load_arguments(label, target, args, kwargs, positional_names(target, len(args)))
+        with preserved_switches():
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor):
+                    self.fake_for(value)
+            with self.recording():
+                switches = read_switches()
+                value = self.watcher.run(target, args, kwargs)
+                change = first_difference(switches, read_switches())
+        if change:
+            raise Unsupported(f"the frame leaves a global switch changed: {change}")
+        if any(type(source.value) in SYMBOLS for source in self.world.sources.values()):
+            raise Unsupported("the frame is given a symbolic size")
+        if any(recorded_assertions(self.mode.shape_env)):
+            raise Unsupported("the frame assumes something about a size that depends on data")
+        if self._reads_data_attribute and self.recorder.written:
+            raise Unsupported("the frame may write to a tensor behind autograd's back, through .data")
+        self.returned = self.result.spell(value)
+        try:
+            self.graph = self._build_graph()
+        except Exception as error:  # such as a formula of sizes that has no nodes
+            raise Unsupported(f"the graph cannot be built: {error}") from None
+
+    def _build_graph(self) -> GraphModule:
+        builder = GraphBuilder(self.recorder, place_of(self.target))
+        for each in self.inputs.values():
+            builder.placeholder(each.name.removeprefix("self."), each.slot)
+        module = builder.finish(tuple(self.outputs))
+        module.meta.update(
+            guards=self.mode.guards(),
+            written_inputs=[each.fake._contents in self.recorder.written for each in self.inputs.values()],
+            needs_gradients=self._needs_gradients and self.recorder.detaches,
+        )
+        for node in module.graph.nodes:
+            node.meta["example_value"] = node.meta["val"]  # where backends written for torch.compile look
+        return module
+
+    def close(self) -> None:
+        """Its parts refer to each other, and would keep the call's tensors alive until the next collection."""
+        self.world.release()
+        vars(self).clear()
+
+    def path_of(self, module: Module) -> str:
+        label = self.world.label(module)
+        return "" if label == "self" else label.removeprefix("self.")
+
+    def capture(self, tensor: Tensor) -> FakeTensor:
+        source = self.world.sources.get(id(tensor))
+        if source is None:
+            raise Unsupported("the frame uses a tensor that it got from code that cannot be watched")
+        with DisableTorchFunction():
+            if isinstance(tensor, FakeTensor) and tensor._meta.symbolic:
+                raise Unsupported(f"{source.label} has symbolic sizes")
+            dims = self._choose_dimensions(source.label, tensor)
+            count = len(self.mode.shape_env.var_to_range)
+            symbols = {dim: self.mode.symint(f"s{count + n}", tensor.size(dim), min=2) for n, dim in enumerate(dims)}
+        self.policy.has_symbols |= bool(symbols)
+        try:
+            return self.add_input(source.label, tensor, symbols or None)
+        except FakeTensorError as error:
+            raise Unsupported(str(error).partition("\n")[0]) from None
+
+    def after_call(self) -> None:
+        self.watcher.resume()
+
+    def check_call(self, name: str, args: Args, kwargs: Kwargs) -> None:
+        if self.watcher.refusal is not None:
+            raise Unsupported(self.watcher.refusal.reason)
+        if name == "_backward_hooks = ..." and self.recorder.is_paused:  # autograd's own, after `mark_dirty`
+            return
+        if name in REFUSED_BY_NAME or name.endswith("= ...") or kwargs.get("requires_grad"):
+            reason = REFUSED_BY_NAME.get(name, "changes a tensor's own state")
+            raise Unsupported(f"{name}{'(requires_grad=True)' * bool(kwargs.get('requires_grad'))} {reason}")
+        if any(isinstance(each, (types.FunctionType, types.MethodType, Module)) for each in (*args, *kwargs.values())):
+            raise Unsupported(f"{name} is given a function, which would run unwatched")
+        if (converted := _converted_by_own_code((*args, *kwargs.values()))) is not None:
+            raise Unsupported(f"{name} is given a {converted.__qualname__}, whose methods would run unwatched")
+        self.reads_offsets |= name == "storage_offset"
+        self._reads_data_attribute |= name == "data"
+
+    def _check_operator(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
+        self.reads_offsets |= op.family.startswith("as_strided")
+        if isinstance(result, SYMBOLS) or (not op.is_aten and isinstance(result, (int, float))):
+            raise Unsupported("the frame's course depends on the values in a tensor")
+        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+            raise Unsupported("the frame draws from a generator of its own")
+        if not op.is_view:
+            self._require_uncaught(op.name)
+        written = {tensor._contents for tensor in op.written_tensors(args, kwargs)}
+        if written and self.watcher.is_cleaning_up() and any(e.fake._contents in written for e in self.inputs.values()):
+            raise Unsupported(f"{op.name} cleans up in `finally` or `__exit__`, and a graph that fails would skip it")
+        self.policy.has_drawn |= op.is_random
+        if torch.is_inference_mode_enabled() != self._started_in_inference:
+            raise Unsupported("the frame switches inference mode")
+        if torch.is_grad_enabled() != self.recorder.detaches:
+            self._check_switched_gradients(op, args, kwargs)
+        self.policy.has_symbols |= any(each._meta.symbolic for each in tensors_in((result,)))
+
+    def _require_uncaught(self, name: str) -> None:
+        """A graph's error would pass the program's `except`. That of `Module` only raises it again."""
+        if caught := self.watcher.caught(ignoring=CALL_MODULE) - _NEVER_RAISED:
+            raise Unsupported(f"{name} may fail when it runs, and the frame would catch that as {min(caught)}")
+
+    def _check_switched_gradients(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
+        """A graph can leave gradients out by detaching, and that is all."""
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args, kwargs)):
+            raise Unsupported("the frame switches gradients on")
+        if not torch.is_grad_enabled() and (op.changes_only_metadata or op.out_names):
+            raise Unsupported("the frame may change a tensor's shape in place, with gradients switched off")
+
+    def apply(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Where gradients flow through it, the function is one node, so that its own backward runs."""
+        args, needs_backward = self._prepare_function(function, args, kwargs)
+        if not needs_backward:
+            return super().apply(function, args, kwargs)
+        self._require_uncaught(function.__name__)
+        with self.recorder.paused():
+            result = apply_function.__get__(None, function)(*args)
+            _try_backward(self._tangents_for(result))
+        self.recorder.record(_node_target(function), args, {}, result)
+        return result
+
+    def _prepare_function(self, function: Any, args: Args, kwargs: Kwargs) -> tuple[Args, bool]:
+        for name in ("forward", "setup_context", "backward", "vjp"):
+            self.world.escape([access.load_stored_attribute(self.world, function, name)])
+        swapped = self.swap(args)
+        needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(swapped))
+        is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        if kwargs or (needs_backward and (is_cast or not self.recorder.detaches)):
+            raise Unsupported(f"{function.__name__} is applied with keywords, under autocast or under enable_grad")
+        return swapped, needs_backward
+
+    def _tangents_for(self, result: Any) -> tuple[Any, list[Any]]:
+        outputs = result if isinstance(result, tuple) else (result,)
+        nodes = [node for tensor in tensors_in(outputs) if (node := _history_of(tensor)) is not None]
+        return next(iter(nodes), None), [
+            torch.empty_like(each) if isinstance(each, Tensor) else None for each in outputs
+        ]
+
+    def _spell(self, builder: ResultBuilder, value: Any) -> str | None:
+        constant = self.world.guards.constant
+        if isinstance(value, (Tensor, *SYMBOLS)):
+            return self._spell_output(builder, value)
+        if isinstance(value, torch.Size) or type(value).__module__ == "torch.return_types":
+            return f"{constant(type(value))}({builder.spell(tuple(value))})"
+        if value is FakeTensor:
+            return constant(Tensor)
+        return None
+
+    def _spell_output(self, builder: ResultBuilder, value: Any) -> str:
+        if id(value) in self._originals:
+            return builder.spell(self._originals[id(value)])
+        if isinstance(value, SYMBOLS) and not value.node.expr.free_symbols:
+            return repr(value.node.pytype(value))
+        if id(value) not in self._output_names:
+            if isinstance(value, Tensor) and not self.mode.is_our_fake(value):
+                raise Unsupported("the frame returns a tensor that it got from code that cannot be watched")
+            self._needs_gradients |= getattr(value, "requires_grad", False)
+            self._output_names[id(value)] = f"outputs[{len(self.outputs)}]"
+            self.outputs.append(self.recorder.slot_of(value) if isinstance(value, Tensor) else value)
+        return self._output_names[id(value)]
+
+
+def _converted_by_own_code(values: Any) -> type | None:
+    """The class of an argument that torch would turn into a number or a list by calling the program's code."""
+    for value in values:
+        cls = type(value)
+        if cls.__module__ != "builtins" and not issubclass(cls, (Tensor, *SYMBOLS)):
+            codes = [getattr(class_attribute(cls, name), "__code__", None) for name in _CONVERSIONS]
+            if any(code is not None and is_user_file(code.co_filename) for code in codes):
+                return cls
+        parts = (value.start, value.stop, value.step) if cls is slice else value if isinstance(value, _LISTS) else ()
+        if parts and (found := _converted_by_own_code(parts)) is not None:
+            return found
+    return None
+
+
+def _history_of(tensor: Tensor) -> Any:
+    with DisableTorchFunction():
+        return tensor.grad_fn
+
+
+def _try_backward(call: tuple[Any, list[Any]]) -> None:
+    """Only so that the watcher guards what it reads: a backend may trace it too."""
+    node, tangents = call
+    if node is not None:
+        with torch.no_grad():
+            node.apply(*tangents)
+
+
+def _node_target(function: Any) -> Callable[..., Any]:
+    def apply(*args: Any) -> Any:
+        return function.apply(*args)
+
+    name = f"{function.__name__}_apply"
+    target = types.FunctionType(apply.__code__, {"__name__": "functions"}, name, closure=apply.__closure__)
+    target.__qualname__ = name
+    return target

@@ -1,0 +1,53 @@
+"""While a frame runs eagerly, the modules that it calls are compiled. No module is changed for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn import Module
+
+from torch_fake.compiler.graph.session import running
+
+CallModule = Callable[..., Any]  # (module, *args, **kwargs)
+
+
+class _PerThread(threading.local):
+    call_module: CallModule | None = None
+    eager_target: Any = None
+
+
+this_thread = _PerThread()
+_lock = threading.RLock()
+_holders: set[object] = set()
+
+
+class _Redirect:
+    """`Module.__call__` calls `self._compiled_call_impl` unless that is None, as it is on all other threads."""
+
+    def __get__(self, module: Module | None, cls: type | None = None) -> Any:
+        call = this_thread.call_module
+        if call is None or module is None or module is this_thread.eager_target or running.session is not None:
+            return None
+        return functools.partial(call, module)
+
+
+@contextlib.contextmanager
+def redirected(call_module: CallModule, target: Any) -> Iterator[None]:
+    holder, outer = object(), (this_thread.call_module, this_thread.eager_target)
+    try:
+        with _lock:
+            if not _holders:
+                Module._compiled_call_impl = _Redirect()  # type: ignore[assignment]
+            _holders.add(holder)
+        this_thread.call_module, this_thread.eager_target = call_module, target
+        yield
+    finally:
+        this_thread.call_module, this_thread.eager_target = outer
+        with _lock:
+            _holders.discard(holder)
+            if not _holders:
+                Module._compiled_call_impl = None

@@ -1,0 +1,1 @@
+"""Making up for the carrier: C++ sees `meta:N` where Python sees `cuda:N`."""

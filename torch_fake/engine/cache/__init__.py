@@ -1,0 +1,1 @@
+"""The dispatch cache: keys, and the plans that are stored under them."""

@@ -1,0 +1,1 @@
+"""Errors, the user's line, assumptions, and the notes that qualify a verdict."""

@@ -1,0 +1,58 @@
+"""Finding the user's line."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+import typing_extensions
+
+from torch_fake import package
+
+_PLUMBING = (
+    os.path.dirname(torch.__file__) + os.sep,
+    package.FOLDER,
+    typing_extensions.__file__,
+    "<frozen ",
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        inside = self.file.startswith(os.getcwd() + os.sep)
+        return f"{os.path.relpath(self.file) if inside else self.file}:{self.number}"
+
+    def quoted(self) -> str:
+        return f"{self}   {linecache.getline(self.file, self.number).strip()}".rstrip()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    """Everything but torch, this package and the standard library: a model's library is the user's code too."""
+    return not file.startswith(_PLUMBING) and (not file.startswith(_STANDARD_LIBRARY) or "-packages" in file)
+
+
+def user_frame() -> FrameType:
+    """The innermost frame of user code, or the outermost frame if there is none."""
+    frame = sys._getframe(1)
+    while not is_user_file(frame.f_code.co_filename) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """For an `except` that ends in a bare `raise`, where we call a builtin on the program's behalf."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+def user_line() -> Line:
+    frame = user_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)

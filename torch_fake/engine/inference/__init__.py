@@ -1,0 +1,1 @@
+"""Working out what a call does, on meta tensors."""

@@ -1,0 +1,1 @@
+"""`FakeTensor`, its storage, and the ways to make and read one."""

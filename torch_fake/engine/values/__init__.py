@@ -1,0 +1,1 @@
+"""Following values through operators: recording, replay, random draws and finiteness."""

@@ -1,0 +1,1 @@
+"""Adapters for the parts of torch that lie above its dispatcher."""

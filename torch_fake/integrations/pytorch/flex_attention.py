@@ -1,0 +1,103 @@
+"""`flex_attention` runs as the fused kernel that `torch.compile` makes of it, with no matrix of scores."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fake._torch.flex import has_other_dispatch_modes, index_with_tensors, with_stride_order
+from torch_fake.engine.patches import replaces, when_imported
+from torch_fake.engine.unknown_numbers import current_assumptions, forget_values
+from torch_fake.integrations.pytorch.uncompiled import FUSED
+from torch_fake.patching.activation import this_thread
+
+_IS_COMPILED = "flex_attention is compiled into one kernel"
+
+
+def _forward_outputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    out = with_stride_order(query.new_empty((*query.shape[:3], value.shape[3])), query.stride())
+    logsumexp = query.new_empty(query.shape[:3], dtype=torch.float32)
+    return out, logsumexp, torch.empty_like(logsumexp)
+
+
+def _backward_outputs(grad_out: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    return tuple(map(torch.empty_like, saved[:3]))
+
+
+class _FusedAttention(torch.autograd.Function):
+    """`score` is one modified score. Through it, gradients reach the tensors that `score_mod` reads."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, score: Tensor) -> Any:
+        out, logsumexp, max_scores = torch.ops.torch_fake.flex_attention(query, key, value)
+        ctx.save_for_backward(query, key, value, out, logsumexp, score)
+        ctx.mark_non_differentiable(max_scores)
+        return out, logsumexp, max_scores
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, *others: Tensor) -> Any:
+        *saved, score = ctx.saved_tensors
+        return *torch.ops.torch_fake.flex_attention_backward(grad_out, *saved), torch.empty_like(score)
+
+
+def _must_be_runnable() -> bool:
+    """A tracer would record our stand-ins, which have the right sizes and no kernels."""
+    engine = this_thread.engine
+    assert engine is not None
+    is_watched = has_other_dispatch_modes() and not engine.assumptions.under_command
+    return is_watched or engine.propagate_real_tensors
+
+
+def _attend(original: Any, op: Any, *args: Any) -> Any:
+    if _must_be_runnable():
+        return original(op, *args)
+    *operands, score_mod = args[:4]
+    device = operands[0].device
+    if torch.is_autocast_enabled(device.type):
+        lower = torch.get_autocast_dtype(device.type)
+        operands = [each if each.dtype is torch.float64 else each.to(lower) for each in operands]
+    position = torch.empty((), dtype=torch.int32, device=device)
+    with index_with_tensors():
+        score = score_mod(torch.empty((), dtype=torch.float32, device=device), *[position] * 4)
+    current_assumptions().note(_IS_COMPILED)
+    return _FusedAttention.apply(*operands, score)
+
+
+def _mask_of_blocks(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Compiled, `create_block_mask` holds no mask of single positions. One position for each block gives its sizes."""
+    if _must_be_runnable():
+        return create(*args, **kwargs)
+    call = inspect.signature(create).bind(*args, **kwargs)
+    call.apply_defaults()
+    size, lengths = call.arguments["BLOCK_SIZE"], (call.arguments["Q_LEN"], call.arguments["KV_LEN"])
+    sizes = (size, size) if isinstance(size, int) else tuple(size)
+    rows, columns = (-(-length // size) for length, size in zip(lengths, sizes, strict=True))
+    mask = create(**{**call.arguments, "Q_LEN": rows, "KV_LEN": columns, "BLOCK_SIZE": 1, "_compile": False})
+    mask.BLOCK_SIZE, mask.seq_lengths = sizes, lengths
+    forget_values(list(vars(mask).values()))
+    return mask
+
+
+def _define(name: str, parameters: str, outputs: Callable[..., Any]) -> None:
+    torch.library.define(f"torch_fake::{name}", f"({parameters}) -> (Tensor, Tensor, Tensor)")
+    torch.library.register_fake(f"torch_fake::{name}", outputs)
+
+
+@when_imported("torch.nn.attention.flex_attention")
+def _adapt(module: ModuleType) -> None:
+    _define("flex_attention", "Tensor query, Tensor key, Tensor value", _forward_outputs)
+    saved = "Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp"
+    _define("flex_attention_backward", f"Tensor grad_out, {saved}", _backward_outputs)
+    replaces(type(module.flex_attention_hop), "__call__")(_attend)
+    FUSED[module.create_block_mask] = functools.partial(_mask_of_blocks, module.create_block_mask)
+
+    @replaces(module, "_warn_once")
+    def warn(original: Any, warning_id: str, *args: Any, **kwargs: Any) -> None:
+        if warning_id != "flex_attention_performance":  # it takes every call for an uncompiled one
+            original(warning_id, *args, **kwargs)

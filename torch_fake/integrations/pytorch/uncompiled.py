@@ -1,0 +1,58 @@
+"""Compilers inside a mode leave the code as it is: their kernels would need real memory."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from torch_fake.engine.diagnostics.assumptions import UNCOMPILED
+from torch_fake.engine.patches import replaces, when_imported
+from torch_fake.engine.unknown_numbers import current_assumptions
+
+# For functions of torch whose eager memory is far from what they take compiled.
+FUSED: dict[Any, Any] = {}
+
+
+@replaces(torch, "compile")
+def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return functools.partial(_compile, original, **options)
+    if not options.get("disable"):
+        if isinstance(model, FunctionType) and model in FUSED:
+            return FUSED[model]
+        current_assumptions().note(f"torch.compile {UNCOMPILED}")
+        # A module keeps the wrapper that programs count on, with `_orig_mod` in the names of its parameters.
+        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
+    return model
+
+
+@when_imported("torch._dynamo.eval_frame")
+def _adapt_wrapper(module: ModuleType) -> None:
+    @replaces(module.OptimizedModule, "__call__")
+    def call(original: Any, wrapper: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Without its warning about global hooks, which are the memory report's and not the program's."""
+        return torch.nn.Module.__call__(wrapper, *args, **kwargs)
+
+
+def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript's interpreter asks C++ for devices, and would not see the virtual GPU."""
+    assumptions = current_assumptions()
+    if not assumptions.under_command or obj is None:
+        return original(*([] if obj is None else [obj]), *args, **kwargs)
+    assumptions.note(f"torch.jit.{original.__name__} {UNCOMPILED}")
+    if not isinstance(obj, torch.nn.Module):
+        return obj
+    twin = copy.copy(obj)
+    vars(twin)["save"] = functools.partial(_save_weights, obj)
+    return twin
+
+
+def _save_weights(module: torch.nn.Module, f: Any, **options: Any) -> None:
+    torch.save(module.state_dict(), f)
+
+
+replaces(torch.jit, *(name for name in ("script", "trace") if hasattr(torch.jit, name)))(_script)

@@ -1,0 +1,1 @@
+"""Rules for the kernels of layers, losses and optimizers."""

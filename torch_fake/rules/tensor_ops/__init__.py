@@ -1,0 +1,1 @@
+"""Rules for operators on tensors in general."""

@@ -1,0 +1,1 @@
+"""Rules for operators whose results or errors depend on values."""

@@ -1,0 +1,45 @@
+"""Where torch's C++ takes another way for a tensor subclass than for a plain tensor, and the difference shows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fake._torch.backends import without_routes
+from torch_fake.engine.overrides import route
+from torch_fake.rules.common.toolkit import FLOATS, require_kernel
+
+aten = torch.ops.aten
+
+
+@route(aten.max_pool1d.default)
+def max_pool_1d(func: Any, input: Tensor, *options: Any) -> Any:
+    """Without gradients the CPU has a kernel of its own, whose result is always contiguous."""
+    if not input.is_cpu or (input.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    pooled = torch.max_pool1d_with_indices(input, *options)[0]
+    require_kernel("max_pool1d_impl", input.dtype, FLOATS)
+    return pooled.contiguous()
+
+
+def _fill_gradients(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """Plain tensors get gradients written into `zeros_like` of these, where subclasses get them stacked."""
+    layouts = [(input.shape, input.stride()) for input in inputs]
+
+    def lay_out(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
+        filled = [
+            None if gradient is None else torch.empty_like(gradient.new_empty_strided(*layout)).copy_(gradient)
+            for gradient, layout in zip(gradients, layouts, strict=False)
+        ]
+        return *filled, *gradients[len(layouts) :]
+
+    if result.grad_fn is not None:
+        result.grad_fn.register_hook(lay_out)
+    return result
+
+
+@route(aten.linalg_householder_product.default, aten.ormqr.default)
+def reflect(func: Any, reflectors: Tensor, scales: Tensor, *rest: Any) -> Any:
+    with without_routes():
+        return _fill_gradients(func(reflectors, scales, *rest), (reflectors, scales))

@@ -1,0 +1,1 @@
+"""The rewriter, which keeps unknown numbers unknown where Python would make them plain."""

@@ -1,0 +1,1 @@
+"""Operators and functions that need their own treatment with symbols."""
