@@ -10,7 +10,7 @@ import torch
 
 import torch_fake
 from torch_fake._torch import distributed
-from torch_fake.costs.records import COSTS, find_operator
+from torch_fake.costs.records import _BY_PREDICATE, COSTS, find_operator
 from torch_fake.cuda.overrides.registry import load_overrides
 from torch_fake.engine import operators
 
@@ -68,6 +68,14 @@ def test_the_check_can_fail():
 
 def test_cost_records(modules):
     assert len(COSTS) > 300 and missing(COSTS) == []
+
+
+def test_predicates_do_not_disagree(modules):
+    names = [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    overloads = filter(None, (find_operator(name if name.count(".") == 2 else f"{name}.default") for name in names))
+    ops = list(map(operators.operator_for, overloads))
+    disputed = [op for op in ops if len({cost for matches, cost in _BY_PREDICATE if matches(op)}) > 1]
+    assert len(ops) > 2000 and disputed == []
 
 
 def test_rules_checks_and_handlers(modules):

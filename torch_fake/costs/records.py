@@ -70,7 +70,7 @@ def aten(names: str) -> list[str]:
 
 
 def define(targets: list[str] | Callable[[Operator], bool], cost: Cost) -> None:
-    """A predicate serves the operators that no record names."""
+    """A predicate serves the operators that no record names. No two may match one operator with different costs."""
     if callable(targets):
         _BY_PREDICATE.append((targets, cost))
         return

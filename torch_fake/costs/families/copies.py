@@ -63,4 +63,4 @@ define(aten("_copy_from"), replace(POINTWISE, is_copy=True))
 define(aten("_local_scalar_dense"), replace(POINTWISE, is_copy=True, waits=True))
 define(aten("cat stack _chunk_cat"), Cost("pointwise", seconds=cat_time))
 define(aten(_REARRANGING), POINTWISE)
-define(lambda op: op.family.endswith("_copy"), POINTWISE)  # of a view
+define(lambda op: op.family.endswith("_copy") and not op.is_foreach, POINTWISE)  # of a view
