@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_fake._torch.classes import TorchDispatchMode
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.diagnostics.errors import FakeTensorError, MetadataMismatchError, describe_call, explain
 from torch_fake.engine.tensors.conversion import Converter

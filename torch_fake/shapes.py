@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from torch_fake._torch.pytree import tree_leaves, tree_map, tree_map_only
 from torch_fake.engine.copying import FakeCopyMode
 from torch_fake.engine.queries import maybe_get_fake_mode
 from torch_fake.mode import FakeTensorMode

@@ -16,6 +16,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torch_fake._torch.classes import forget_global_hook_with_kwargs
 from torch_fake.analysis.log.event_log import EventLog, replay
 from torch_fake.analysis.log.events import HOST
 from torch_fake.analysis.log.kernel_recorder import KernelRecorder, StepRecorder
@@ -232,7 +233,7 @@ def _after_every_forward(hook: Any) -> Iterator[None]:
         try:
             yield
         finally:
-            module_hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)
+            forget_global_hook_with_kwargs(handle.id)
 
 
 @contextmanager

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch._guards import TracingContext, tracing
-from torch._inductor.compile_fx import compile_fx
-from torch._subclasses.fake_tensor import FakeTensorMode as TorchFakeMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torch_fake._torch.inductor import TorchFakeMode, compile_graph
 from torch_fake._torch.symbolic import add_guard_only, bounds, declare_symbol, hints
 from torch_fake.engine.tensors.tensor import FakeTensor
 
@@ -31,10 +29,10 @@ def compile_with_inductor(graph: GraphModule, example_inputs: list[Tensor]) -> C
     mode = TorchFakeMode(shape_env=sizes.env, allow_non_fake_inputs=True, static_shapes=True)
     with mode:
         fakes = [
-            _stand_in(*each, sizes) for each in zip(values, example_inputs, graph.meta["written_inputs"], strict=True)
+            _torch_fake_like(*each, sizes)
+            for each in zip(values, example_inputs, graph.meta["written_inputs"], strict=True)
         ]
-    with tracing(TracingContext(mode)), torch._functorch.config.patch(enable_autograd_cache=False):
-        compiled: Any = compile_fx(_for_inductor(graph, len(sizes.symbols)), [*sizes.symbols.values(), *fakes])
+    compiled = compile_graph(_for_inductor(graph, len(sizes.symbols)), [*sizes.symbols.values(), *fakes], mode)
     for condition in sizes.conditions():
         add_guard_only(ours, condition)
     graph.meta["keeps_sizes_symbolic"] = True
@@ -97,7 +95,7 @@ class _Sizes:
         return [guard.expr for guard in self.env.guards]
 
 
-def _stand_in(value: FakeTensor, real: Tensor, is_written: bool, sizes: _Sizes) -> Tensor:
+def _torch_fake_like(value: FakeTensor, real: Tensor, is_written: bool, sizes: _Sizes) -> Tensor:
     shape, stride = ([sizes.like(size) for size in each] for each in (value._meta.shape, value._meta.stride))
     with torch.inference_mode(real.is_inference()):
         fake = torch.empty_strided(shape, stride, dtype=real.dtype, device=real.device)

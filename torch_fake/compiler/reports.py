@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
+from torch_fake._torch import pytree
 from torch_fake.engine.diagnostics.errors import FakeTensorError
 
 CodeHook = Callable[[CodeType | None, str], str | None]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_fake._torch.classes import is_in_dispatcher
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake._torch.distributed import collective_of
 from torch_fake.costs.calls import OpCall, TensorSpec
@@ -97,7 +98,7 @@ def _overloads_with_kernels(op: Any) -> list[OpOverload]:
 
 
 def _objection(func: OpOverload) -> str | None:
-    if not torch._C._dispatch_has_kernel(func.name()) and func.namespace == "aten":
+    if not is_in_dispatcher(func.name()) and func.namespace == "aten":
         return "it has no kernel"
     op = operator_for(func)
     if op.is_view:

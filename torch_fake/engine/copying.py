@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, UninitializedParameter, is_lazy
 from typing_extensions import Self
 
-from torch_fake.engine import patches
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.tensors.conversion import Converter
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch, registry, ways
 from torch_fake.patching.activation import this_thread
 from torch_fake.patching.interrupts import Block, Undo
 
@@ -38,13 +38,13 @@ class FakeCopyMode(Block):
         return functools.partial(self._leave, len(_copying.engines))
 
     def _enter(self) -> Self:
-        patches.hold((FakeCopyMode, len(_copying.engines)))
+        registry.hold((FakeCopyMode, len(_copying.engines)))
         _copying.engines.append(self.fake_mode)
         return self
 
     def _leave(self, level: int) -> None:
         del _copying.engines[level:]
-        patches.release((FakeCopyMode, level))
+        registry.release((FakeCopyMode, level))
 
 
 def _copy_as_fake(engine: Engine, real: Tensor, memo: dict[Any, Any]) -> Tensor:
@@ -73,4 +73,4 @@ def _deepcopy(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 for _kind in (Tensor, Parameter, UninitializedParameter, FakeTensor):
-    patches.assign(_kind, "__deepcopy__", _deepcopy)
+    patch(_kind, "__deepcopy__", way=ways.value, why="a deep copy of a real tensor must be a fake")(_deepcopy)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_default_dtype, is_inference_mode_enabled
-from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import Self
 
+from torch_fake._torch.classes import TorchDispatchMode
 from torch_fake._torch.dispatcher import FAKE_SLOT, mode_in_fake_slot, swap_fake_slot, torch_function_guard
 from torch_fake.engine.arguments import Args, Kwargs, map_tensors, tensors_in
 from torch_fake.engine.cache.keys import UNKEYABLE, extend_key

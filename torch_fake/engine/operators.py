@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_fake._torch.classes import OpOverloadPacket
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake._torch.distributed import COLLECTIVES, is_collective
 from torch_fake.engine.arguments import Kwargs, tensors_in
@@ -62,7 +63,7 @@ class Table:
         def register(function: Function) -> Function:
             entry = Entry(function, **options)
             for target in targets:
-                if isinstance(target, (str, OpOverload, torch._ops.OpOverloadPacket)):
+                if isinstance(target, (str, OpOverload, OpOverloadPacket)):
                     self._named.setdefault(str(target), []).insert(0, entry)
                 else:
                     self._matched.insert(0, (target, entry))

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from torch_fake._torch.classes import keys_after
 from torch_fake._torch.dispatcher import ROUTING_KEY, ROUTING_KEY_NAME, OpOverload
 from torch_fake.engine.operators import Function
 
-_BELOW = torch._C._dispatch_keyset_full_after(ROUTING_KEY)
+_BELOW = keys_after(ROUTING_KEY)
 
 _fallthrough = torch.library.Library("_", "IMPL")
 _fallthrough.fallback(torch.library.fallthrough_kernel, ROUTING_KEY_NAME)

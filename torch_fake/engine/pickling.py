@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from torch_fake._torch.classes import make_subclass, rebuild_parameter, reduce_plain_tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.parts.contents import Contents, Origin
@@ -55,8 +56,8 @@ def reduce_tensor(fake: FakeTensor) -> tuple[Any, ...]:
 def _reduce_sparse(fake: FakeTensor) -> tuple[Any, ...]:
     """As torch does it: by its dense parts."""
     if isinstance(fake, Parameter):
-        return torch._utils._rebuild_parameter, (fake.detach(), fake.requires_grad, OrderedDict())
-    return Tensor._reduce_ex_internal(fake, None)
+        return rebuild_parameter, (fake.detach(), fake.requires_grad, OrderedDict())
+    return reduce_plain_tensor(fake, None)
 
 
 def _class_to_restore(fake: FakeTensor) -> type | None:
@@ -129,7 +130,7 @@ def fake_tensor_that_loads_only_inside_a_FakeTensorMode(storage: FakeStorage, *f
     meta = intern(storage.engine, shape, stride, dtype, storage.device, conj, neg)
     fake: Tensor = new_view(meta, storage.as_bytes(), offset).requires_grad_(requires_grad)
     if subclass is not None:
-        fake = Tensor._make_subclass(subclass, fake, requires_grad)
+        fake = make_subclass(subclass, fake, requires_grad)
     vars(fake).update(attributes)
     return fake
 

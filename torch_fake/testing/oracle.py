@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.compiler.jit.copies import Copier
 from torch_fake.engine.diagnostics.errors import FakeTensorError, MetadataMismatchError

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
+
+from torch_fake._torch.pytree import tree_leaves
 
 
 def same(

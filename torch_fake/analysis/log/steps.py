@@ -9,13 +9,10 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_fake._torch.memory import running_backward
-from torch_fake.engine.patches import replaces
 from torch_fake.patching.activation import this_thread
 
 _counters: list[Steps] = []
@@ -94,14 +91,14 @@ class Steps:
         return self.passes > earlier.passes or id(leader) in earlier.leaders
 
     def _before(self, optimizer: Optimizer, *call: Any) -> None:
-        if this_thread.engine is self._mode and not _is_recursive(sys._getframe(1)):
+        if this_thread.engine is self._mode and not is_recursive(sys._getframe(1)):
             self.updating(self._begins_step(optimizer))
 
     def _after(self, optimizer: Optimizer, *call: Any) -> None:
         if this_thread.engine is not self._mode:
             return
         self._nested.add(optimizer)
-        if _is_recursive(sys._getframe(1)):  # called by a wrapper's step, or by a subclass's
+        if is_recursive(sys._getframe(1)):  # called by a wrapper's step, or by a subclass's
             return
         if begins_step := self._begins_step(optimizer):
             self.count += 1
@@ -118,7 +115,7 @@ class Steps:
         self._passes_at_update = self.passes
         self.updated(optimizer, begins_step)
 
-    def _backward_returned(self) -> None:
+    def backward_returned(self) -> None:
         self.backward_ended(bool(self.count) and self._passes_at_update == self.passes)
 
 
@@ -127,7 +124,7 @@ def first_parameter(optimizer: Optimizer) -> Tensor | None:
     return next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
 
 
-def _is_recursive(frame: FrameType) -> bool:
+def is_recursive(frame: FrameType) -> bool:
     """Read from the stack, since torch runs no hook after a step that raises, and a depth count would go wrong."""
     outer = frame.f_back
     while outer is not None and outer.f_code is not frame.f_code:
@@ -135,25 +132,5 @@ def _is_recursive(frame: FrameType) -> bool:
     return outer is not None
 
 
-def _counters_of_thread() -> list[Steps]:
+def counters_of_thread() -> list[Steps]:
     return [counter for counter in _counters if counter._mode is this_thread.engine]
-
-
-@replaces(Optimizer, "__init__")
-def _make_optimizer(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-    """torch has no hook for a new optimizer, and a step is not over while one has yet to update."""
-    original(optimizer, *args, **kwargs)
-    for counter in _counters_of_thread():
-        counter.add(optimizer)
-
-
-@replaces(torch.autograd, "backward")
-def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    """torch has no hook for a whole backward pass, and new gradients are what tells one step from the next."""
-    counters = _counters_of_thread()
-    is_outermost = running_backward() < 0 and not _is_recursive(sys._getframe())  # a function mode calls it again
-    for counter in reversed(counters):
-        counter.backward_begins(tensors, is_outermost)
-    original(tensors, *args, **kwargs)
-    for counter in counters if is_outermost else ():
-        counter._backward_returned()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
 from torch_fake._torch.compiler import without_top_dispatch_mode
 from torch_fake.compiler.graph.graphs import GraphBuilder
 from torch_fake.compiler.graph.recorder import Recorder, Slot

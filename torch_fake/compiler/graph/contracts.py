@@ -9,8 +9,8 @@ import sympy
 from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
 from torch_fake._torch.symbolic import bounds
 from torch_fake.compiler.frames.guards import same
 from torch_fake.compiler.graph.graphs import as_linear

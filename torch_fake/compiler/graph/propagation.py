@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
+from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake._torch.compiler import flat_inputs
 from torch_fake.compiler.graph.recorder import SYMBOLS, Slot
 from torch_fake.compiler.graph.session import Session, tracing_mode
@@ -90,7 +91,7 @@ class _Annotator(Interpreter):
         return snapshot.requires_grad_() if fake.requires_grad and not fake.is_inference() else snapshot
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, HigherOrderOperator):
             return self._call_with_subgraphs(target, args, kwargs)
         return super().call_function(target, args, kwargs)
 

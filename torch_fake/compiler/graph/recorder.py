@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_fake._torch.classes import TorchDispatchMode
 from torch_fake._torch.compiler import is_forward_grad_enabled
 from torch_fake._torch.cuda import next_node_number, node_number, running_node
 from torch_fake._torch.dispatcher import DisableTorchFunction, has_kernel, real_kernels, run_composite

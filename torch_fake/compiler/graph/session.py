@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
-import itertools
 import sys
-import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +14,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from torch_fake._torch.compiler import FunctionBase, apply_function, is_forward_grad_enabled, is_transformed
+from torch_fake._torch.compiler import apply_function, is_forward_grad_enabled, is_transformed
+from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.places import Locator
 from torch_fake.compiler.graph.recorder import Recorder, Slot
-from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.parts.values import known_value
@@ -29,24 +25,13 @@ from torch_fake.engine.tensors.conversion import as_intermediate
 from torch_fake.engine.tensors.list_elements import Element, with_first_element_wrapped, with_lists_wrapped
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
-from torch_fake.patching.activation import ordinary_autograd, this_thread
+from torch_fake.patching.activation import ordinary_autograd
 
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
 _OVERRIDDEN = {
     "device", "is_cuda", "is_meta", "tolist", "numpy", "untyped_storage", "data_ptr", "__repr__", "__format__",
 }  # fmt: skip
 _READS_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-
-
-class _PerThread(threading.local):
-    session: Session | None = None
-
-
-running = _PerThread()
-
-
-def is_tracing() -> bool:
-    return torch.compiler.is_dynamo_compiling() or running.session is not None
 
 
 class Input(NamedTuple):
@@ -193,29 +178,3 @@ def _require_known_elements(name: str, arguments: list[Any]) -> None:
         if known_value(element) is None:
             problem = f"{name} copies the values of the tensors in a list, which a graph cannot do."
             raise UnsupportedFakeTensorException(explain(problem, describe(element), "Use torch.stack."))
-
-
-def apply_in_session(function: Any, *args: Any, **kwargs: Any) -> Any:
-    session = running.session
-    is_the_programs = session is not None and session.recorder.grad_mode_of_caller is None
-    if session is None or not is_the_programs or session.recorder.is_paused or this_thread.engine is not session.mode:
-        return apply_function.__get__(None, function)(*args, **kwargs)
-    return session.apply(function, args, kwargs)
-
-
-def _is_compiling(original: Callable[[], bool]) -> bool:
-    """Libraries ask, and then leave out their checks of data."""
-    if not is_tracing():
-        return original()
-    askers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 2)
-    return not any(_wraps_a_context_variable(frame.f_locals.get("self")) for frame, _ in askers)
-
-
-def _wraps_a_context_variable(asker: Any) -> bool:
-    """Dynamo cannot trace one, so such a wrapper would change to a global that other threads see."""
-    attributes = object.__getattribute__(asker, "__dict__") if type(asker).__dictoffset__ else {}
-    return contextvars.ContextVar in map(type, attributes.values())
-
-
-patches.assign(FunctionBase, "apply", lambda original: classmethod(apply_in_session))
-patches.replaces(torch.compiler, "is_compiling")(_is_compiling)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
 from torch_fake.compiler.graph.places import Place
 from torch_fake.compiler.graph.recorder import SYMBOLS
 from torch_fake.engine.diagnostics.frames import Line, user_line

@@ -17,16 +17,18 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils import _pytree as pytree
 
+from torch_fake._torch import pytree
+from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake._torch.compiler import use_structures
 from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.graph.branches import record_cond
 from torch_fake.compiler.graph.contracts import Contract, leaves_by_name, refuse_gradients
+from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.graphs import GraphBuilder, attach
 from torch_fake.compiler.graph.places import Place
 from torch_fake.compiler.graph.recorder import SYMBOLS, Slot
-from torch_fake.compiler.graph.session import Session, running, tracing_mode
+from torch_fake.compiler.graph.session import Session, tracing_mode
 from torch_fake.compiler.graph.structures import name_of_frame, open_objects, place_of, positional_names
 from torch_fake.compiler.graph.switches import preserved_switches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
@@ -187,7 +189,7 @@ class _Trace(Session):
         return self.add_input(self._names.get(id(tensor), f"_tensor{len(self._captured) - 1}"), tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if not isinstance(func, torch._ops.HigherOrderOperator):
+        if not isinstance(func, HigherOrderOperator):
             return super().__torch_function__(func, types, args, kwargs)
         if func.name() != "cond" or not self.takes_branches:
             problem = f"{func.name()} cannot be traced: only torch.cond can, and without backward= or functionalize=."

@@ -20,9 +20,10 @@ from torch_fake.compiler.frames.guards import class_attribute
 from torch_fake.compiler.frames.results import ResultBuilder
 from torch_fake.compiler.frames.unseen import Unsupported
 from torch_fake.compiler.frames.watcher import Watcher
+from torch_fake.compiler.graph.current import apply_in_session
 from torch_fake.compiler.graph.graphs import GraphBuilder
 from torch_fake.compiler.graph.recorder import SYMBOLS
-from torch_fake.compiler.graph.session import Session, apply_in_session, tracing_mode
+from torch_fake.compiler.graph.session import Session, tracing_mode
 from torch_fake.compiler.graph.structures import name_of_frame, place_of, positional_names
 from torch_fake.compiler.graph.switches import first_difference, preserved_switches, read_switches
 from torch_fake.compiler.jit.torch_policy import REFUSED_BY_NAME, TorchPolicy

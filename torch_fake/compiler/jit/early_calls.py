@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_fake._torch.classes import TorchDispatchMode
 from torch_fake.compiler.frames.unseen import Unsupported
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.operators import operator_for

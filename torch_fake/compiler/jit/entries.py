@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
+from torch_fake._torch.classes import check_symbolic
 from torch_fake._torch.compiler import DisableAutocast, aot_compilations
 from torch_fake.compiler.frames.guards import Guards
 from torch_fake.compiler.frames.unseen import Unsupported
@@ -86,7 +87,7 @@ def _call_backend(capture: Capture, backend: backends.Backend, graph: GraphModul
     if aot_compilations() != compilations and not graph.meta.get("keeps_sizes_symbolic"):
         for each in capture.inputs.values():  # AOTAutograd has traced it again, at the examples' sizes only
             for size in each.slot.value._meta.shape:
-                torch._check(size == hint_of(size))
+                check_symbolic(size == hint_of(size))
     return compiled
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from torch_fake.compiler.graph.session import running
+from torch_fake._torch.classes import set_call_of_all_modules
+from torch_fake.compiler.graph.current import running
 
 CallModule = Callable[..., Any]  # (module, *args, **kwargs)
 
@@ -41,7 +42,7 @@ def redirected(call_module: CallModule, target: Any) -> Iterator[None]:
     try:
         with _lock:
             if not _holders:
-                Module._compiled_call_impl = _Redirect()  # type: ignore[assignment]
+                set_call_of_all_modules(_Redirect())
             _holders.add(holder)
         this_thread.call_module, this_thread.eager_target = call_module, target
         yield
@@ -50,4 +51,4 @@ def redirected(call_module: CallModule, target: Any) -> Iterator[None]:
         with _lock:
             _holders.discard(holder)
             if not _holders:
-                Module._compiled_call_impl = None
+                set_call_of_all_modules(None)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._sympy.printers import PythonPrinter
 
+from torch_fake._torch.printers import PythonPrinter
 from torch_fake._torch.symbolic import bounds
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.compiler.frames.guards import Guards

@@ -17,12 +17,14 @@ from torch.nn import Module
 
 import torch_fake
 from torch_fake._torch import compiler as private
+from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake.compiler.frames import access
 from torch_fake.compiler.frames.policy import MEMOISED, Entry, Kind, Policy
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, Unsupported, is_unseen
 from torch_fake.compiler.frames.world import World, name_of
+from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.recorder import SYMBOLS
-from torch_fake.compiler.graph.session import Session, running
+from torch_fake.compiler.graph.session import Session
 from torch_fake.compiler.jit.early_calls import in_any_order
 from torch_fake.engine.diagnostics.frames import is_user_file
 from torch_fake.engine.tensors.tensor import FakeTensor
@@ -126,7 +128,7 @@ class TorchPolicy(Policy):
         if type(function) is types.BuiltinFunctionType and _is_torchs(function):
             return id(function) in _OPERATORS or function.__name__ in _READS_A_SWITCH
         is_operator = isinstance(function, (*private.OPERATOR_TYPES, _numpy_type("ufunc")))
-        return (is_operator and not isinstance(function, torch._ops.HigherOrderOperator)) or super().is_pure(function)
+        return (is_operator and not isinstance(function, HigherOrderOperator)) or super().is_pure(function)
 
     def is_query(self, function: Any) -> bool:
         if type(function) is types.BuiltinFunctionType and _is_torchs(function) and not self.is_pure(function):

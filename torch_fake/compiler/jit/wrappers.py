@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from torch_fake.compiler.cache import Frame
-from torch_fake.compiler.graph.session import is_tracing
+from torch_fake.compiler.graph.current import is_tracing
 
 
 def compiled_function(function: Callable[..., Any], frame: Frame) -> Callable[..., Any]:

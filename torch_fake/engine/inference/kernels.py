@@ -10,10 +10,8 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any
 
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-
 from torch_fake._torch.custom_ops import lacks_fake_kernel
+from torch_fake._torch.decompositions import decomposition_table, enable_python_dispatcher
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
 from torch_fake._torch.structured import Interceptor, composite_key, has_python_meta_kernel, is_structured
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in

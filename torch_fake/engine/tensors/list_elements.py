@@ -7,9 +7,9 @@ of nested lists by following their first elements for as long as those are seque
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from torch_fake._torch.classes import no_torch_function
 from torch_fake._torch.tensors import make_wrapper
 from torch_fake.engine.tensors.tensor import FakeTensor
 
@@ -25,7 +25,7 @@ class Element(Tensor):
 
     fake: FakeTensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
     __bool__, __int__, __index__, __float__, __complex__ = map(
         _asks_the_fake, ("__bool__", "__int__", "__index__", "__float__", "__complex__")
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from torch_fake._torch.classes import no_torch_function
 from torch_fake._torch.dispatcher import DisableTorchFunction, python_dispatch_is_off, real_kernels
 from torch_fake._torch.tensors import (
     InferenceMode,
@@ -80,7 +81,7 @@ class FakeTensor(Tensor):
     _former_base: Tensor  # see `_become_a_base`
     _own_handler: ClassVar[Entry | None] = None  # sparse and quantized fakes run all their ops through one
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, data: Tensor, requires_grad: bool = True, **attributes: Any) -> Any:
         """Makes a parameter, because loaders rebuild one as `type(old)(data, requires_grad, **old.__dict__)`."""

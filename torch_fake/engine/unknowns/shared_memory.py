@@ -21,10 +21,10 @@ from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.contents import Contents
 from torch_fake.engine.parts.metadata import Metadata
 from torch_fake.engine.parts.values import Operand, Value, ValueLost, known_value
-from torch_fake.engine.patches import replaces
 from torch_fake.engine.unknown_numbers import MARK, is_unknown_array
 from torch_fake.engine.unknowns.exits import leave
 from torch_fake.engine.unknowns.non_finite import flags_of
+from torch_fake.patching import patch
 from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
@@ -55,16 +55,17 @@ def _is_borrowed(real: Tensor) -> bool:
     return real.is_cpu and real.layout is torch.strided and not raw_storage(real).resizable()
 
 
-@replaces(torch, "from_numpy")
+@patch(torch, "from_numpy", why="an unknown array has no memory to share, and a real one may get unknown writes")
 def _from_numpy(original: Callable[..., Tensor], array: Any, /) -> Tensor:
-    """An unknown array has no memory for C++ to take, and a real one's must be watched for unknown writes."""
     return array.as_tensor() if is_unknown_array(array) else watch_if_shared(original(array))
 
 
-@replaces(torch, "frombuffer", "from_dlpack")
-@replaces(torch.utils.dlpack, "from_dlpack")
+_BORROWS = "the result has another object's memory, which must be watched for unknown writes"
+
+
+@patch(torch, "frombuffer", "from_dlpack", why=_BORROWS)
+@patch(torch.utils.dlpack, "from_dlpack", why=_BORROWS)
 def _from_buffer(original: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    """The result has another object's memory, which must be watched for unknown writes."""
     return watch_if_shared(original(*args, **options))
 
 

@@ -16,11 +16,11 @@ from torch_fake.engine.diagnostics.assumptions import FINITE, Assumptions
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.values import Value, known_value
-from torch_fake.engine.patches import replaces
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import forget_values, is_marked, is_unknown_array
 from torch_fake.engine.unknowns.exits import Exits
 from torch_fake.engine.unknowns.non_finite import NonFiniteTracker, examples, flags_of
+from torch_fake.patching import patch
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
@@ -44,9 +44,8 @@ def assume_healthy(engine: Engine) -> None:
     engine.add_observer(_MarkedInputs())
 
 
-@replaces(Tensor, "__array__")
+@patch(Tensor, "__array__", why="numpy takes only a true ndarray from it, and not an unknown array")
 def _as_array(original: Any, tensor: Tensor, dtype: Any = None, **options: Any) -> Any:
-    """numpy takes only a true array from this method."""
     array = original(tensor, dtype, **options)
     return array.__array__(dtype) if is_unknown_array(array) else array
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
+from torch_fake._torch.classes import Generator, is_same_generator
 from torch_fake._torch.dispatcher import DisableTorchFunction, OpOverload, real_kernels
-from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.devices import CPU
 from torch_fake.engine.parts.values import known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
 _REAL_GENERATOR: Any = torch.default_generator
-_Generator = torch._C.Generator
 
 
-class CpuGenerator(torch._C.Generator):
+class CpuGenerator(Generator):
     """Also takes a state that is a fake, as one from a checkpoint is."""
 
     def set_state(self, state: torch.Tensor) -> CpuGenerator:
@@ -67,11 +67,11 @@ class Generators:
         """The same call with an explicit generator. A draw that may run later gets one of its own."""
         named = op.named(args, kwargs)
         generator = named.get("generator")
-        if generator is None or generator._cdata == _REAL_GENERATOR._cdata:
+        if generator is None or is_same_generator(generator, _REAL_GENERATOR):
             generator = self.default(device)
         if not now:
             with real_kernels(), DisableTorchFunction():
-                generator = _Generator().manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+                generator = Generator().manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
         return generator_overload(op), (), {**named, "generator": generator}
 
 
@@ -93,4 +93,6 @@ class _DefaultGenerator:
         return getattr(_REAL_GENERATOR if engine is None else engine.generators.default(CPU), name)
 
 
-patches.assign(torch.random, "default_generator", lambda original: _DefaultGenerator())
+@patch(torch.random, "default_generator", way=ways.value, why="seeding must reach the mode's generator")
+def _default_generator(original: Any) -> _DefaultGenerator:
+    return _DefaultGenerator()

@@ -25,12 +25,12 @@ from torch_fake._torch.serialization import (
 from torch_fake.cuda.machine import current_machine
 from torch_fake.engine.parts.devices import CPU, META
 from torch_fake.engine.parts.metadata import metadata_like
-from torch_fake.engine.patches import replaces
 from torch_fake.engine.pickling import LOADED, REBUILDERS, transfer
 from torch_fake.engine.tensors.creation import allocate_bytes
 from torch_fake.engine.tensors.storage import FakeStorage
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.checkpoints.sources import Source, kind_of_file, name_of, read_at
+from torch_fake.patching import patch
 
 _COUNT_BYTES = 8  # in the legacy format, each storage's data follows its number of elements
 
@@ -42,21 +42,20 @@ class _Opened(threading.local):
 _opened = _Opened()
 
 
-@replaces(restricted_unpickler, "_get_user_allowed_globals")
+@patch(restricted_unpickler, "_get_user_allowed_globals", why="saved fakes must load under weights_only")
 def _allow_saved_fakes(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return original() | {f"{rebuild.__module__}.{rebuild.__name__}": rebuild for rebuild in REBUILDERS}
 
 
-@replaces(torch._utils, "set_tensor_metadata")
+@patch("torch._utils", "set_tensor_metadata", why="it sets the conj and neg bits with no dispatch")
 def _set_conj_and_neg(original: Callable[..., None], tensor: torch.Tensor, metadata: Any) -> None:
     original(tensor, metadata)
     if isinstance(tensor, FakeTensor):
         tensor._meta = metadata_like(tensor.fake_mode, tensor, tensor.device, tensor.is_inference())
 
 
-@replaces(torch, "load")
+@patch(torch, "load", why="a private mmap fails where the file is larger than memory")
 def _load_unmapped(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-    """A private mapping of the whole file fails where the file is larger than memory."""
     if kwargs.get("mmap") and isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
         kwargs["mmap"] = False
     return original(f, *args, **kwargs)
@@ -105,7 +104,7 @@ class _Storages:
         return typed_storage(self.by_key[key][1], dtype)
 
 
-@replaces(internals, "_open_zipfile_reader")
+@patch(internals, "_open_zipfile_reader", why="values are read lazily, and errors name the file")
 @contextlib.contextmanager
 def _open_archive(original: Any, file: Any) -> Iterator[Any]:
     try:
@@ -122,7 +121,7 @@ def _open_archive(original: Any, file: Any) -> Iterator[Any]:
         _opened.file = outer
 
 
-@replaces(internals, "_load")
+@patch(internals, "_load", why="it would read every storage into memory")
 def _load_archive(
     original: Any, archive: Any, map_location: Any, pickle_module: Any, pickle_file: str = "data.pkl", **options: Any
 ) -> Any:
@@ -154,7 +153,7 @@ def _is_uncompressed(file: IO[bytes]) -> bool:
     return records[0].header_offset == 0 and all(record.compress_type == zipfile.ZIP_STORED for record in records)
 
 
-@replaces(internals, "_legacy_load")
+@patch(internals, "_legacy_load", why="it would read every storage into memory")
 def _load_legacy(original: Any, file: IO[bytes], map_location: Any, pickle_module: Any, **options: Any) -> Any:
     _require_legacy_start(file)
     with contextlib.suppress(EOFError):  # newer versions of torch refuse this format under weights_only

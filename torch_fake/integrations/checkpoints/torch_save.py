@@ -12,12 +12,12 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from torch_fake._torch.serialization import internals, script_module_writers, tensors_of_script_module
-from torch_fake.engine import patches
+from torch_fake._torch.serialization import internals, tensors_of_script_module
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.pickling import rebuild_fake_storage, transfer
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.tensors.storage import FakeStorage
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
 SAFETENSORS_MARK = "fake tensors, saved by torch_fake: they hold no weights, and load only inside a FakeTensorMode"
@@ -93,8 +93,6 @@ def _new_opener(kind: Any, name: Any, mode: str | None = None) -> Any:
 
 
 def _without_fakes(write: Callable[..., Any]) -> Callable[..., Any]:
-    """TorchScript would write zeros for the weights."""
-
     def guarded(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         for fake in filter(is_fake, tensors_of_script_module(module)):
             problem = "a TorchScript module with fake weights cannot be saved."
@@ -104,21 +102,29 @@ def _without_fakes(write: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-@functools.cache
-def _guard_real_files() -> None:
-    """Stays after the mode has exited, as its fakes do."""
-    for opener in internals._open_zipfile_writer_file, internals._open_file:
-        opener.__new__ = staticmethod(_new_opener)
-    for kind, name in script_module_writers():
-        setattr(kind, name, _without_fakes(getattr(kind, name)))
+# These two stay after the last mode has exited, as its fakes do.
+_for_good = functools.partial(patch, way=ways.once)
+_EMPTIES_THE_FILE = "torch.save empties a real file before it sees that the object holds fakes"
 
 
-patches.while_held(lambda undo: _guard_real_files())
+@_for_good("torch.serialization:_open_zipfile_writer_file", why=_EMPTIES_THE_FILE)
+@_for_good("torch.serialization:_open_file", why=_EMPTIES_THE_FILE)
+def _open_late(opener: Any) -> None:
+    opener.__new__ = staticmethod(_new_opener)
 
 
-@patches.replaces(internals, "location_tag")
+def _guard_script_writer(name: str, kind: type) -> None:
+    setattr(kind, name, _without_fakes(getattr(kind, name)))
+
+
+for _name in "save", "save_to_buffer", "_save_for_mobile":  # absent where torch has no TorchScript
+    _for_good("torch._C:ScriptModule", _name, if_absent="skip", why="it would write zeros for fake weights")(
+        functools.partial(_guard_script_writer, _name)
+    )
+
+
+@patch(internals, "location_tag", why="torch would read a typed storage's bytes from a null pointer")
 def _refuse_typed_storage(original: Callable[[Any], str], storage: Any) -> str:
-    """torch writes a typed storage's bytes itself, and would read them from a null pointer."""
     if isinstance(storage, FakeStorage):
         problem = "the typed storage of a fake tensor cannot be saved."
         remedy = "Save the tensor, or its untyped_storage()."

@@ -5,47 +5,37 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from torch_fake.engine.patches import replace_everywhere, replaces, when_imported
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
+from torch_fake.patching import patch, ways
+
+_PACKAGE = "torch.distributed.checkpoint"
 
 
-@when_imported("torch.distributed.checkpoint.utils")
-def _plan_alone(module: ModuleType) -> None:
-    @replaces(module._DistWrapper, "__init__")
-    def initialise(original: Callable[..., None], wrapper: Any, group: Any, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, group, False, 0)
+@patch(f"{_PACKAGE}.utils:_DistWrapper", "__init__", why="no other rank sends its plan")
+def _plan_alone(original: Callable[..., None], wrapper: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, group, False, 0)
 
 
-@when_imported("torch.distributed.checkpoint.default_planner")
-def _accept_one_ranks_shards(module: ModuleType) -> None:
-    @replaces(module, "_validate_global_plan")
-    def validate(original: Callable[..., Any], plans: Any, metadata: Any) -> Any:
-        """The verdict on a plan with nothing in it, since the shards of the other ranks are missing."""
-        return original([], type(metadata)({}))
+@patch(f"{_PACKAGE}.default_planner", "_validate_global_plan", why="the shards of the other ranks are missing")
+def _validate_empty_plan(original: Callable[..., Any], plans: Any, metadata: Any) -> Any:
+    return original([], type(metadata)({}))
 
 
-@when_imported("torch.distributed.checkpoint.filesystem")
-def _guard_real_checkpoints(module: ModuleType) -> None:
-    @replaces(module._FileSystemWriter, "prepare_local_plan")
-    def prepare_local_plan(original: Callable[..., Any], writer: Any, plan: Any) -> Any:
-        for path in Path(writer.path).glob("*.distcp"):
-            require_replaceable(path)
-        return original(writer, plan)
+@patch(f"{_PACKAGE}.filesystem:_FileSystemWriter", "prepare_local_plan", why="fakes must not replace a real checkpoint")
+def _guard_real_checkpoints(original: Callable[..., Any], writer: Any, plan: Any) -> Any:
+    for path in Path(writer.path).glob("*.distcp"):
+        require_replaceable(path)
+    return original(writer, plan)
 
 
-@when_imported("torch.distributed.checkpoint")
-def _save_at_once(package: ModuleType) -> None:
-    """`async_save` would copy every storage to the host and write on a thread outside the mode. There is no data."""
-    saver = package.state_dict_saver
+@patch(_PACKAGE, "async_save", way=ways.everywhere, why="it would copy storages, and write them outside the mode")
+def _save_at_once(original: Any, state_dict: Any, *, async_stager: Any = None, **options: Any) -> Any:
+    from torch.distributed.checkpoint import state_dict_saver as saver
 
-    def async_save(original: Any, state_dict: Any, *, async_stager: Any = None, **options: Any) -> Any:
-        options.pop("async_checkpointer_type", None)
-        done: Future[Any] = Future()
-        done.set_result(saver.save(state_dict, **options))
-        stages_later = getattr(getattr(async_stager, "_config", None), "use_async_staging", False)
-        return saver.AsyncSaveResponse(staging_completion=done, upload_completion=done) if stages_later else done
-
-    replace_everywhere(package, {"async_save": async_save})
+    options.pop("async_checkpointer_type", None)
+    done: Future[Any] = Future()
+    done.set_result(saver.save(state_dict, **options))
+    stages_later = getattr(getattr(async_stager, "_config", None), "use_async_staging", False)
+    return saver.AsyncSaveResponse(staging_completion=done, upload_completion=done) if stages_later else done

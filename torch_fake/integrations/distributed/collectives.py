@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_fake._torch.classes import finished_work
 from torch_fake._torch.distributed import Exchange, exchange_of, is_collective, run_own_kernel
+from torch_fake._torch.pytree import tree_leaves
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.miss import run_handler
 from torch_fake.engine.operators import Entry, Operator, handler
@@ -18,11 +19,15 @@ from torch_fake.engine.parts.contents import Origin
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.distributed.checks import check_exchange
 from torch_fake.integrations.distributed.work import Batch, Work, in_flight, on_own_stream
+from torch_fake.patching import patch, ways
 
 _REASON = "talks to other ranks"
 _MADE_OF_OTHER_OPS = {"_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
+_COALESCES = "the fake backend does not know our collectives"
 
-patches.while_held(lambda undo: undo.append(in_flight.clear))
+patch(dist, "Work", way=ways.custom, why="unfinished collectives must let go of their tensors with the last mode")(
+    lambda undo: undo.append(in_flight.clear)
+)
 
 
 @handler(lambda op: is_collective(op.func), reason=_REASON, observed=False)
@@ -51,7 +56,7 @@ def _results(call: Call, work: Work | None) -> Any:
     if work is not None:
         work.sender = call.op.named(call.args, call.kwargs).get("src")
         in_flight.add(work)
-    boxed = (work or torch._C._distributed_c10d.FakeWork()).boxed()
+    boxed = (work or finished_work()).boxed()
     return (None, boxed, (call.args[0], boxed))[len(call.func._schema.returns)]
 
 
@@ -93,7 +98,7 @@ def _copy_value(source: FakeTensor, target: FakeTensor) -> bool:
 
 
 def _is_concrete(*args: Any, **kwargs: Any) -> bool:
-    leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+    leaves = tree_leaves((args, kwargs))
     return not any(
         isinstance(leaf, torch.SymInt) or (isinstance(leaf, FakeTensor) and leaf._meta.symbolic) for leaf in leaves
     )
@@ -110,19 +115,18 @@ def run_as_in_eager(call: Call, *args: Any, **kwargs: Any) -> Any:
         return run_own_kernel(call.func, args, kwargs)
 
 
-@patches.replaces(dist.ProcessGroup, "_start_coalescing")
+@patch(dist.ProcessGroup, "_start_coalescing", why=_COALESCES)
 def _start_coalescing(original: Any, group: Any, device_type: Any) -> None:
     in_flight.start_collecting()
 
 
-@patches.replaces(dist.ProcessGroup, "_end_coalescing")
+@patch(dist.ProcessGroup, "_end_coalescing", why=_COALESCES)
 def _end_coalescing(original: Any, group: Any, device_type: Any) -> Work:
     return Batch(current_machine(), in_flight.collected())
 
 
-@patches.replaces(dist, "_broadcast_coalesced")
+@patch(dist, "_broadcast_coalesced", why="the sender's known values would be lost in the shared buffer")
 def _broadcast_coalesced(original: Any, group: Any, tensors: list[Any], buffer_size: int, src: int = 0) -> None:
-    """The sender gets its own bytes back, though they pass through one buffer with unknown ones."""
     kept = [t._contents for t in tensors if isinstance(t, FakeTensor)] if group.rank() == src else []
     before = [(contents.value, contents.origin) for contents in kept]
     original(group, tensors, buffer_size, src)

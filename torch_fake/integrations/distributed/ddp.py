@@ -9,9 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_fake.engine import patches
-from torch_fake.engine.patches import replaces
 from torch_fake.integrations.distributed.reducer import Reducer
+from torch_fake.patching import patch, ways
 
 
 class Logger:
@@ -36,18 +35,19 @@ class Logger:
     _set_comm_hook_name = _set_uneven_input_join = _set_static_graph = _ignore
 
 
-patches.constant(dist, "Reducer", Reducer)
-patches.constant(dist, "Logger", Logger)
+_for_our_reducer = functools.partial(patch, dist, why="DDP's reducer is written in C++, and would read raw memory")
+_for_our_reducer("Reducer", way=ways.attribute)(lambda: Reducer)
+_for_our_reducer("Logger", way=ways.attribute)(lambda: Logger)
 
 
-@replaces(dist, "_register_comm_hook")
+@_for_our_reducer("_register_comm_hook")
 def _register_hook(original: Any, reducer: Reducer, state: Any, comm_hook: Callable[..., Any]) -> None:
     if reducer.comm_hook is not None:
         raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
     reducer.comm_hook = functools.partial(comm_hook, state)
 
 
-@replaces(dist, "_register_builtin_comm_hook")
+@_for_our_reducer("_register_builtin_comm_hook")
 def _register_builtin_hook(original: Any, reducer: Reducer, comm_hook_type: Any) -> None:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 

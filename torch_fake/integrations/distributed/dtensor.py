@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,15 +16,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, thread_switches
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.parts.contents import Origin
 from torch_fake.engine.parts.devices import CPU
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensors.creation import known_fake
 from torch_fake.engine.tensors.host_reads import require_value
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
+from torch_fake.patching.interrupts import Undo
 
 _RANKS = Origin("a DeviceMesh")
 
@@ -47,10 +47,13 @@ def _set_ranks(mesh: DeviceMesh, ranks: Tensor) -> None:
     vars(mesh)["_rank_map"] = ranks
 
 
-patches.assign(DeviceMesh, "_rank_map", lambda original: property(_get_ranks, _set_ranks))
+@patch(DeviceMesh, "_rank_map", way=ways.value, if_absent="add", why="a mesh's ranks must stay known after its mode")
+def _ranks_property(original: Any) -> property:
+    """torch has only an attribute of the instances."""
+    return property(_get_ranks, _set_ranks)
 
 
-@replaces(DeviceMesh, "__getstate__")
+@patch(DeviceMesh, "__getstate__", why="a copy of a mesh would hold a real tensor")
 def _state_with_fake_ranks(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
     return original(mesh) | {"_rank_map": _get_ranks(mesh)}
 
@@ -62,9 +65,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@replaces(DeviceMesh, "_setup_world_group_and_device")
+_SELECTS_A_GPU = "a mesh selects the rank's GPU unless CUDA is initialised, and the virtual GPU always says that it is"
+
+
+@patch(DeviceMesh, "_setup_world_group_and_device", why=_SELECTS_A_GPU)
 def _select_the_local_gpu(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
-    """A mesh selects the rank's GPU unless CUDA is initialised, and the virtual GPU always says that it is."""
     _thread.makes_a_mesh = True
     try:
         return original(mesh)
@@ -72,7 +77,7 @@ def _select_the_local_gpu(original: Callable[..., Any], mesh: DeviceMesh) -> Any
         _thread.makes_a_mesh = False
 
 
-@replaces(torch.cuda, "is_initialized")
+@patch(torch.cuda, "is_initialized", why=_SELECTS_A_GPU)
 def _has_used_a_gpu(original: Callable[[], bool]) -> bool:
     """To a mesh, CUDA is initialised once the program has selected a GPU or allocated on one."""
     mode = this_thread.engine
@@ -82,26 +87,24 @@ def _has_used_a_gpu(original: Callable[[], bool]) -> bool:
 
 
 def _are_we_tracing(original: Callable[[], bool]) -> bool:
-    """torch takes any fake mode for a tracer: it then waits for each collective at once, and caches nothing."""
+    """Under a tracer torch waits for each collective at once, and caches nothing."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # loads sympy
 
     return (current_machine().engine.shape_env is not None or get_proxy_mode() is not None) and original()
 
 
-def _run_eagerly(module: ModuleType) -> None:
-    if hasattr(module, "_are_we_tracing"):
-        replaces(module, "_are_we_tracing")(_are_we_tracing)
+_TENSOR = "torch.distributed.tensor"
+_USERS = "_collective_utils", "_decompositions", "_dispatch", "_redistribute", "_sharding_prop"
+for _module in "torch.distributed._functional_collectives", *(f"{_TENSOR}.{name}" for name in _USERS):
+    patch(_module, "_are_we_tracing", why="torch takes any fake mode for a tracer")(_are_we_tracing)
 
-
-when_imported("torch.distributed._functional_collectives")(_run_eagerly)
-for _name in "_collective_utils", "_decompositions", "_dispatch", "_redistribute", "_sharding_prop":
-    when_imported(f"torch.distributed.tensor.{_name}")(_run_eagerly)
-
+_PROPAGATES = "sharding propagation tries ops at their global size, which must cost no memory or time"
 _scratch_modes: weakref.WeakKeyDictionary[Any, FakeTensorMode] = weakref.WeakKeyDictionary()
 
 
+@patch(f"{_TENSOR}._sharding_prop", "detect_fake_mode", why=_PROPAGATES)
 def _scratch_mode(original: Any, *inputs: Any) -> FakeTensorMode:
-    """DTensor tries each op on tensors of the global size. Nobody watches this mode, and its GPUs never fill."""
+    """This mode has no observers, and its GPUs never fill."""
     machine = current_machine()
     if machine.engine not in _scratch_modes:
         scratch = FakeTensorMode(allow_non_fake_inputs=True, gpu_count=machine.engine.gpu_count)
@@ -114,25 +117,27 @@ def _scratch_mode(original: Any, *inputs: Any) -> FakeTensorMode:
     return scratch
 
 
-@when_imported("torch.distributed.tensor._sharding_prop")
-def _propagate_aside(module: ModuleType) -> None:
-    replaces(module, "detect_fake_mode")(_scratch_mode)
+@patch(f"{_TENSOR}._decompositions:DecompShardingStrategy", "propagate_strategy", why=_PROPAGATES)
+def _propagate_in_scratch_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _scratch_mode(None):
+        return original(*args, **kwargs)
 
 
-@when_imported("torch.distributed.tensor._decompositions")
-def _decompose_aside(module: ModuleType) -> None:
-    @replaces(module.DecompShardingStrategy, "propagate_strategy")
-    def propagate_strategy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _scratch_mode(None):
-            return original(*args, **kwargs)
+_RANDOM = f"{_TENSOR}._random"
+_TRACKER = f"{_RANDOM}:OffsetBasedRNGTracker"
 
 
-@when_imported("torch.distributed.tensor._random")
-def _leave_generators_alone(module: ModuleType) -> None:
-    """The tracker makes ranks draw different parts of one sequence, and asks rank 0 for its seed."""
-    tracker = module.OffsetBasedRNGTracker
-    patches.while_held(
-        lambda undo: undo.append(functools.partial(setattr, module, "_rng_tracker", module._rng_tracker))
-    )
-    replaces(tracker, "__init__")(lambda original, self, mesh, *args, **kwargs: original(self, mesh, False))
-    replaces(tracker, "_distribute_region")(lambda original, *args, **kwargs: contextlib.nullcontext())
+@patch(_RANDOM, "_rng_tracker", way=ways.custom, why="a tracker of the virtual GPU must not outlive the last mode")
+def _restore_tracker_on_exit(undo: list[Undo]) -> None:
+    module = sys.modules[_RANDOM]
+    undo.append(functools.partial(setattr, module, "_rng_tracker", module._rng_tracker))
+
+
+@patch(_TRACKER, "__init__", why="it would ask rank 0 for its seed")
+def _keep_own_seed(original: Callable[..., None], tracker: Any, mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+    original(tracker, mesh, False)
+
+
+@patch(_TRACKER, "_distribute_region", why="it rewrites the generator's state around each random op")
+def _leave_generators_alone(original: Any, *args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()

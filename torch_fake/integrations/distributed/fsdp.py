@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from torch_fake.engine.patches import replaces, when_imported
+from torch_fake.patching import patch
 
 
 class _Shards:
@@ -26,14 +25,11 @@ class _Shards:
         return self._tensor.narrow(self._dim, start, min(self._size, length - start))
 
 
-@when_imported("torch.distributed.fsdp._fully_shard._fsdp_param")
-def _cut_shards_on_demand(module: ModuleType) -> None:
-    @replaces(module, "_chunk_with_empty")
-    def chunk(original: Callable[..., Any], *args: Any, **kwargs: Any) -> _Shards:
-        return _Shards(*args, **kwargs)
+@patch("torch.distributed.fsdp._fully_shard._fsdp_param", "_chunk_with_empty", why="a view for every rank is slow")
+def _cut_shards_on_demand(original: Callable[..., Any], *args: Any, **kwargs: Any) -> _Shards:
+    return _Shards(*args, **kwargs)
 
 
-@when_imported("torch.distributed.fsdp._common_utils")
-def _let_streams_be_recorded(module: ModuleType) -> None:
-    """The first FSDP switches dispatch off around `record_stream`."""
-    replaces(module, "no_dispatch")(lambda original: contextlib.nullcontext())
+@patch("torch.distributed.fsdp._common_utils", "no_dispatch", why="FSDP1 would hide its record_stream calls")
+def _keep_dispatch_on(original: Any) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,11 +12,8 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from torch_fake._torch.distributed import fake_backend_for, name_backend
-from torch_fake.engine import patches
 from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
-from torch_fake.engine.patches import replaces
-
-_rendezvous = sys.modules["torch.distributed.rendezvous"]  # the package's attribute of this name is a function
+from torch_fake.patching import patch, ways
 
 
 class LoneStore(dist.Store):
@@ -66,22 +63,33 @@ class LoneStore(dist.Store):
 
 _stores: list[LoneStore] = []  # C++ does not keep the Python half of a store alive
 
-replaces(_rendezvous, "_create_c10d_store", "FileStore")(lambda original, *args, **kwargs: LoneStore())
-for _name in {"TCPStore", "FileStore", "HashStore"} & vars(dist).keys():
-    patches.replace_class(_name, LoneStore, dist)
-replaces(distributed_c10d, "_store_based_barrier")(lambda original, *args, **kwargs: None)
+_without_sockets = functools.partial(patch, why="a real store opens sockets or files, and waits for the other ranks")
+_without_sockets(dist, "TCPStore", "FileStore", way=ways.torch_class)(LoneStore)
+_without_sockets(dist, "HashStore", way=ways.torch_class, if_absent="skip")(LoneStore)  # Windows has none
+_without_sockets(distributed_c10d, "_store_based_barrier")(lambda original, *args, **kwargs: None)
 
 
-@replaces(dist, "is_nccl_available")
-@replaces(distributed_c10d, "is_nccl_available")
+@_without_sockets("torch.distributed.rendezvous", "_create_c10d_store", "FileStore")
+def _new_store(original: Any, *args: Any, **kwargs: Any) -> LoneStore:
+    return LoneStore()
+
+
+_with_nccl = functools.partial(patch, why="the virtual GPU has NCCL, also on a build without it")
+_splitting = functools.partial(patch, why="not every version of the fake backend can be split")
+
+
+@_with_nccl(dist, "is_nccl_available")
+@_with_nccl(distributed_c10d, "is_nccl_available")
 def _has_nccl(original: Callable[[], bool]) -> bool:
     return True
 
 
-patches.assign(distributed_c10d, "default_pg_nccl_timeout", lambda original: original or timedelta(minutes=10))
+@_with_nccl(distributed_c10d, "default_pg_nccl_timeout", way=ways.value)
+def _nccl_timeout(original: timedelta | None) -> timedelta:
+    return original or timedelta(minutes=10)
 
 
-@replaces(distributed_c10d, "_new_process_group_helper")
+@patch(distributed_c10d, "_new_process_group_helper", why="a real backend would connect to the other ranks")
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     backend = call.arguments["backend"]
@@ -94,9 +102,9 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-@replaces(dist, "split_group")
-@replaces(distributed_c10d, "split_group")
-@replaces(device_mesh, "split_group")
+@_splitting(dist, "split_group")
+@_splitting(distributed_c10d, "split_group")
+@_splitting(device_mesh, "split_group")
 def _split_group(
     original: Any,
     parent_pg: Any = None,
@@ -106,7 +114,6 @@ def _split_group(
     group_desc: str | None = None,
     **options: Any,
 ) -> Any:
-    """Not every version of the fake backend can be split."""
     if not split_ranks or not all(split_ranks):
         raise ValueError("split_ranks cannot be None or empty, and neither can a group in it")
     parent: Any = parent_pg or dist.group.WORLD

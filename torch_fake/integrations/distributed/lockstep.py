@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules import _functions as batch_norm
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch
+
+_in_lockstep = functools.partial(patch, why="it branches on what the other ranks send")
+_without_overflow = functools.partial(patch, why="it branches on whether another rank's gradients overflowed")
 
 
+@_in_lockstep(dist, "_verify_params_across_processes")
+@_in_lockstep("torch.distributed.fsdp._exec_order_utils:_ExecOrderData", "_check_order")
 def _agreed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     return None
 
 
-replaces(dist, "_verify_params_across_processes")(_agreed)
+@_in_lockstep("torch.distributed.algorithms.join:Join", "_get_num_nonjoined_procs")
+def _same_number_of_batches(original: Any, join: Any) -> int:
+    return 0
 
 
-@when_imported("torch.distributed.fsdp._exec_order_utils")
-def _same_order_of_modules(module: ModuleType) -> None:
-    replaces(module._ExecOrderData, "_check_order")(_agreed)
-
-
-@when_imported("torch.distributed.algorithms.join")
-def _same_number_of_batches(module: ModuleType) -> None:
-    replaces(module.Join, "_get_num_nonjoined_procs")(lambda original, join: 0)
-
-
-@replaces(DistributedDataParallel, "_find_common_rank")
+@_in_lockstep(DistributedDataParallel, "_find_common_rank")
 def _last_rank(original: Any, ddp: DistributedDataParallel, input_rank: int, rank_cond: bool) -> int:
     """The highest rank for which the condition holds."""
     return ddp.process_group.size() - 1 if rank_cond else original(ddp, input_rank, rank_cond)
@@ -47,20 +43,18 @@ def _no_overflow(found_per_device: dict[Any, Tensor]) -> None:
             found.zero_()
 
 
-@replaces(torch.amp.GradScaler, "_unscale_grads_")
+@_without_overflow(torch.amp.GradScaler, "_unscale_grads_")
 def _unscale_dtensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     found_per_device = original(*args, **kwargs)
     _no_overflow(found_per_device)
     return found_per_device
 
 
-@when_imported("torch.distributed.fsdp.sharded_grad_scaler")
-def _unscale_flat_parameters(module: ModuleType) -> None:
-    @replaces(module.ShardedGradScaler, "unscale_")
-    def unscale(original: Callable[..., None], scaler: Any, optimizer: Any) -> None:
-        original(scaler, optimizer)
-        if scaler.is_enabled():
-            _no_overflow(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"])
+@_without_overflow("torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler", "unscale_")
+def _unscale_flat_parameters(original: Callable[..., None], scaler: Any, optimizer: Any) -> None:
+    original(scaler, optimizer)
+    if scaler.is_enabled():
+        _no_overflow(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"])
 
 
 class _Thread(threading.local):
@@ -70,7 +64,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@replaces(batch_norm.SyncBatchNorm, "forward")
+@_in_lockstep("torch.nn.modules._functions:SyncBatchNorm", "forward")
 def _no_empty_batches(original: Callable[..., Any], *args: Any) -> Any:
     """It drops the statistics of ranks whose batch is empty, unless a CUDA graph is being captured."""
     _thread.in_batch_norm = True
@@ -80,6 +74,6 @@ def _no_empty_batches(original: Callable[..., Any], *args: Any) -> Any:
         _thread.in_batch_norm = False
 
 
-@replaces(torch.cuda, "is_current_stream_capturing")
+@patch(torch.cuda, "is_current_stream_capturing", why="SyncBatchNorm would read the other ranks' batch sizes")
 def _skips_empty_batches(original: Callable[[], bool]) -> bool:
     return _thread.in_batch_norm or original()

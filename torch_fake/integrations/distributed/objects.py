@@ -10,29 +10,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d
 
+from torch_fake._torch.classes import default_group
 from torch_fake._torch.distributed import device_types
 from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
-from torch_fake.engine.patches import replace_everywhere
 from torch_fake.engine.unknown_numbers import current_assumptions
+from torch_fake.patching import patch, ways
 
 SAME_OBJECTS = "every rank gives the same Python object as this one"
-
-_replacements: dict[str, Callable[..., Any]] = {}
 
 
 def _replaces_collective(function: Callable[..., Any]) -> None:
     """The function gets the original's arguments, and is not called on a rank outside the group."""
 
+    @patch(dist, function.__name__, way=ways.everywhere, why="it would unpickle unknown bytes from other ranks")
     def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         call.apply_defaults()
         if call.arguments["group"] == dist.GroupMember.NON_GROUP_MEMBER:
             return original(*args, **kwargs)
-        return function(**call.arguments | {"group": call.arguments["group"] or distributed_c10d._get_default_group()})
-
-    _replacements[function.__name__] = replacement
+        return function(**call.arguments | {"group": call.arguments["group"] or default_group()})
 
 
 def _message(data: bytes, group: Any, copies: int = 1) -> Tensor:
@@ -112,6 +109,3 @@ def send_object_list(object_list: list[Any], dst: Any, group: Any, group_dst: An
 @_replaces_collective
 def recv_object_list(src: Any, group: Any, group_src: Any, **options: Any) -> None:
     raise _from_another_rank("recv_object_list", src if group_src is None else dist.get_global_rank(group, group_src))
-
-
-replace_everywhere(dist, _replacements)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torch_fake._torch.classes import after_backward, bucket_assignment
 from torch_fake.engine.unknown_numbers import current_assumptions
 from torch_fake.integrations.distributed.buckets import Bucket
 
@@ -138,7 +139,7 @@ class Reducer:
             self._reduce(self.buckets[self.next_bucket])
             self.next_bucket += 1
         if self.next_bucket == len(self.buckets) and not self.is_manual:
-            torch.autograd.Variable._execution_engine.queue_callback(self._finalize)
+            after_backward(self._finalize)
 
     def _fill(self, index: int) -> Bucket:
         (bucket, place), parameter = self.places[index], self.parameters[index]
@@ -203,7 +204,7 @@ class Reducer:
         if not self._will_rebuild() or not self.order:
             return False
         ordered = [self.parameters[index] for index in self.order]
-        indices, _ = dist._compute_bucket_assignment_by_size(ordered, self.limits, self.is_sparse, self.order)
+        indices, _ = bucket_assignment(ordered, self.limits, self.is_sparse, self.order)
         for count in len(ordered) + 1, len(indices):  # rank 0 tells the others its order
             dist.broadcast(
                 torch.empty(count, dtype=torch.int32, device=ordered[0].device), group=self.group, group_src=0

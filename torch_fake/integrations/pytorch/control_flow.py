@@ -1,16 +1,15 @@
 """`torch.cond` and `while_loop`. Eager sends them through Dynamo; in a mode they run directly."""
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake._torch.dispatcher import without_our_keys
 from torch_fake._torch.flex import has_other_dispatch_modes
-from torch_fake.engine import patches
+from torch_fake._torch.pytree import tree_flatten, tree_unflatten
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.diagnostics.errors import (
     DynamicOutputShapeException,
@@ -18,9 +17,9 @@ from torch_fake.engine.diagnostics.errors import (
     describe,
     explain,
 )
-from torch_fake.engine.patches import when_imported
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
+from torch_fake.patching import patch, ways
 
 Function = Callable[..., Any]
 
@@ -71,19 +70,28 @@ def while_loop(test: Function, body: Function, carried: Sequence[Any], extra: Se
     return carried
 
 
-def _answer(op: Any, answer: Function) -> None:
-    @op.py_impl(FakeTensorMode)
+def _run_directly(owner: str, name: str, answer: Function) -> None:
+    """`owner` is the class of `torch.ops.higher_order.<name>`."""
+
     def below_other_modes(mode: FakeTensorMode, *args: Any, **kwargs: Any) -> Any:
         with mode.intercepting():
             return answer(*args, **kwargs)
 
-    @patches.replaces(type(op), "__call__")
+    @patch(owner, way=ways.once, why="the operator needs a rule for this mode")
+    def register(kind: type) -> None:
+        getattr(torch.ops.higher_order, name).py_impl(FakeTensorMode)(below_other_modes)
+
+    @patch(owner, "__call__", why="its own autograd support traces both branches with torch's fakes")
     def call(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         # A tracer or counter above the mode has to see the operator itself.
         return original(self, *args, **kwargs) if has_other_dispatch_modes() else answer(*args, **kwargs)
 
 
-@patches.replaces(torch._ops.HigherOrderOperator, "__call__")
+_run_directly("torch._higher_order_ops.cond:CondOp", "cond", cond)
+_run_directly("torch._higher_order_ops.while_loop:WhileLoopOp", "while_loop", while_loop)
+
+
+@patch(HigherOrderOperator, "__call__", why="dispatch in Python has no fallthrough for our dispatch keys")
 def _dispatch(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if op.name() == "custom_function_call":  # an autograd.Function under vmap or grad, which ends as plain ops
         return original(op, *args, **kwargs)
@@ -94,12 +102,6 @@ def _dispatch(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(op, *args, **kwargs)
 
 
-@when_imported("torch._higher_order_ops")
-def _adapt(package: ModuleType) -> None:
-    operators: Any = torch.ops.higher_order
-    _answer(operators.cond, cond)
-    _answer(operators.while_loop, while_loop)
-
-    @patches.replaces(package.utils, "_hop_compile_and_call")
-    def call_uncompiled(original: Function, function: Function, args: Any, kwargs: Any = None) -> Any:
-        return function(*args, **(kwargs or {}))
+@patch("torch._higher_order_ops.utils", "_hop_compile_and_call", why="Dynamo would make fakes of its own")
+def _call_uncompiled(original: Function, function: Function, args: Any, kwargs: Any = None) -> Any:
+    return function(*args, **(kwargs or {}))

@@ -22,12 +22,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from torch_fake._torch import data as torch_data
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine import patches
 from torch_fake.engine.dispatch import Engine
 from torch_fake.engine.parts.devices import CPU
 from torch_fake.engine.parts.values import is_small
-from torch_fake.engine.patches import replaces
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
+from torch_fake.patching.interrupts import Undo
 
 
 class _Thread(threading.local):
@@ -38,16 +38,17 @@ _working = _Thread()
 _turn = threading.RLock()  # Python's and numpy's random states belong to the whole process
 
 
-def _answer_by_thread(undo: list[patches.Undo]) -> None:
+_WORKER_INFO = compile("lambda: _fake_worker.info or _worker_info", __file__, "eval").co_consts[0]
+_for_worker_info = functools.partial(patch, torch_data.worker, why="get_worker_info() must know whose turn it is")
+_for_worker_info("_fake_worker", way=ways.value, if_absent="add")(lambda _: _working)
+
+
+@_for_worker_info("get_worker_info", way=ways.custom)
+def _answer_by_thread(undo: list[Undo]) -> None:
     """Programs import `get_worker_info` by name before they enter a mode, so it is the function's code that changes."""
     function = torch_data.worker.get_worker_info
     undo.append(functools.partial(setattr, function, "__code__", function.__code__))
     function.__code__ = _WORKER_INFO
-
-
-_WORKER_INFO = compile("lambda: _fake_worker.info or _worker_info", __file__, "eval").co_consts[0]
-patches.assign(torch_data.worker, "_fake_worker", lambda _: _working)
-patches.while_held(_answer_by_thread)
 
 
 def _own_copy(value: Any, copies: dict[int, Any]) -> Any:
@@ -152,13 +153,12 @@ class _TakingTurns(torch_data.BaseIterator):
         raise StopIteration
 
 
-@replaces(DataLoader, "_get_iterator")
+@patch(DataLoader, "_get_iterator", why="fakes have no memory to share with worker processes")
 def _get_iterator(original: Any, loader: DataLoader[Any]) -> Any:
     assert this_thread.engine is not None
     return _TakingTurns(this_thread.engine, loader) if loader.num_workers else original(loader)
 
 
-@replaces(torch.TypedStorage, "_new_shared")
+@patch(torch.TypedStorage, "_new_shared", why="in a worker, default_collate stacks into shared memory")
 def _batch_storage(original: Any, storage: Any, size: int, *, device: Any = None) -> Any:
-    """In a worker, `default_collate` stacks into shared memory."""
     return torch.empty(size, dtype=storage.dtype, device=device)._typed_storage()

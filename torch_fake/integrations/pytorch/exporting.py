@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from torch_fake._torch.cuda import READ_BY_TRACERS
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import current_assumptions
+from torch_fake.patching import Scope, patch
 
 
 def _unless_traced(tensor: FakeTensor) -> Any:
@@ -28,11 +27,8 @@ def _unless_traced(tensor: FakeTensor) -> Any:
 setattr(FakeTensor, READ_BY_TRACERS, property(_unless_traced))
 
 
-@when_imported("torch.onnx")
-def _adapt_onnx(module: ModuleType) -> None:
-    @replaces(module, "export")
-    def export(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Scripts often end with this, and there are no weights to write."""
-        if not current_assumptions().under_command:
-            return original(*args, **kwargs)
-        return current_assumptions().note("nothing needs torch.onnx.export, which was skipped")
+@patch("torch.onnx", "export", scope=Scope.RUN, why="scripts often end with it, and there are no weights to write")
+def _skip_export(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if not current_assumptions().under_command:  # the script has left the run's mode
+        return original(*args, **kwargs)
+    return current_assumptions().note("nothing needs torch.onnx.export, which was skipped")

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.flex import has_other_dispatch_modes, index_with_tensors, with_stride_order
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions, forget_values
 from torch_fake.integrations.pytorch.uncompiled import FUSED
+from torch_fake.patching import patch, when_imported
 from torch_fake.patching.activation import this_thread
 
+_MODULE = "torch.nn.attention.flex_attention"
 _IS_COMPILED = "flex_attention is compiled into one kernel"
 
 
@@ -47,13 +48,17 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _must_be_runnable() -> bool:
-    """A tracer would record our stand-ins, which have the right sizes and no kernels."""
+    """A tracer would record our placeholder ops, which have the right sizes and no kernels."""
     engine = this_thread.engine
     assert engine is not None
     is_watched = has_other_dispatch_modes() and not engine.assumptions.under_command
     return is_watched or engine.propagate_real_tensors
 
 
+@patch(
+    "torch._higher_order_ops.flex_attention:FlexAttentionHOP", "__call__",
+    why="uncompiled, it holds the whole matrix of scores",
+)  # fmt: skip
 def _attend(original: Any, op: Any, *args: Any) -> Any:
     if _must_be_runnable():
         return original(op, *args)
@@ -89,15 +94,15 @@ def _define(name: str, parameters: str, outputs: Callable[..., Any]) -> None:
     torch.library.register_fake(f"torch_fake::{name}", outputs)
 
 
-@when_imported("torch.nn.attention.flex_attention")
-def _adapt(module: ModuleType) -> None:
+@when_imported(_MODULE, why="the fused kernels are operators of their own, with their own costs")
+def _define_fused_kernels(module: ModuleType) -> None:
     _define("flex_attention", "Tensor query, Tensor key, Tensor value", _forward_outputs)
     saved = "Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp"
     _define("flex_attention_backward", f"Tensor grad_out, {saved}", _backward_outputs)
-    replaces(type(module.flex_attention_hop), "__call__")(_attend)
     FUSED[module.create_block_mask] = functools.partial(_mask_of_blocks, module.create_block_mask)
 
-    @replaces(module, "_warn_once")
-    def warn(original: Any, warning_id: str, *args: Any, **kwargs: Any) -> None:
-        if warning_id != "flex_attention_performance":  # it takes every call for an uncompiled one
-            original(warning_id, *args, **kwargs)
+
+@patch(_MODULE, "_warn_once", why="it would warn that a compiled call is not compiled")
+def _warn(original: Any, warning_id: str, *args: Any, **kwargs: Any) -> None:
+    if warning_id != "flex_attention_performance":
+        original(warning_id, *args, **kwargs)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from torch_fake.engine.diagnostics.assumptions import UNCOMPILED
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import current_assumptions
+from torch_fake.patching import Scope, patch
 
 # For functions of torch whose eager memory is far from what they take compiled.
 FUSED: dict[Any, Any] = {}
 
 
-@replaces(torch, "compile")
+@patch(torch, "compile", why="compiled kernels need real memory")
 def _compile(original: Any, model: Any = None, **options: Any) -> Any:
     if model is None:
         return functools.partial(_compile, original, **options)
@@ -30,16 +30,20 @@ def _compile(original: Any, model: Any = None, **options: Any) -> Any:
     return model
 
 
-@when_imported("torch._dynamo.eval_frame")
-def _adapt_wrapper(module: ModuleType) -> None:
-    @replaces(module.OptimizedModule, "__call__")
-    def call(original: Any, wrapper: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Without its warning about global hooks, which are the memory report's and not the program's."""
-        return torch.nn.Module.__call__(wrapper, *args, **kwargs)
+@patch(
+    "torch._dynamo.eval_frame:OptimizedModule", "__call__",
+    why="it would warn about global hooks, which are the memory report's and not the program's",
+)  # fmt: skip
+def _call_without_warning(original: Any, wrapper: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return torch.nn.Module.__call__(wrapper, *args, **kwargs)
 
 
+@patch(
+    torch.jit, "script", "trace", scope=Scope.RUN,
+    if_absent="skip",  # TorchScript is being removed from torch
+    why="TorchScript's interpreter asks C++ for devices, and would not see the virtual GPU",
+)  # fmt: skip
 def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript's interpreter asks C++ for devices, and would not see the virtual GPU."""
     assumptions = current_assumptions()
     if not assumptions.under_command or obj is None:
         return original(*([] if obj is None else [obj]), *args, **kwargs)
@@ -53,6 +57,3 @@ def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 def _save_weights(module: torch.nn.Module, f: Any, **options: Any) -> None:
     torch.save(module.state_dict(), f)
-
-
-replaces(torch.jit, *(name for name in ("script", "trace") if hasattr(torch.jit, name)))(_script)
