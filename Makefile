@@ -20,6 +20,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/private_names.py
 
 benchmark: $(VENV)/.has-models
 	$(BIN)/python benchmarks/engine.py

@@ -141,7 +141,7 @@ def test_torchs_own_symbols_turn_a_hint_of_one_into_a_constant():
 def test_guard_or_false_asks_the_environment_and_not_the_node():
     env, asked = ShapeEnv(), []
     size = env.create_symintnode(symbolic.declare_symbol(env, "n", 4, 1, None), hint=4)
-    symbolic.route_questions(env, lambda node, default: asked.append(default) or True)
+    symbolic.forward_questions(env, lambda node, default: asked.append(default) or True)
     assert guard_or_false(size == 5) and asked == [False]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import SymInt, Tensor
 
 from torch_fake import package
+from torch_fake._torch.flex import has_other_dispatch_modes
 from torch_fake.cuda.carrier.autocast import follow_autocast
 from torch_fake.cuda.carrier.indexing import take_over_indexing
 from torch_fake.cuda.machine import Machine
@@ -38,7 +39,8 @@ def load_everything() -> None:
     """Rules and patches register as they are imported. A mode has them all, whatever the program imported before."""
     for name in ("rules", "cuda.api", "cuda.carrier"):
         package.import_all(f"torch_fake.{name}")
-    importlib.import_module("torch_fake.cuda.overrides.registry")
+    for name in ("cuda.overrides.registry", "symbolic.rules.broadcasts", "symbolic.rules.rounding"):  # without sympy
+        importlib.import_module(f"torch_fake.{name}")
     importlib.import_module("torch_fake.integrations").load()  # by name, since the adapters build on this module
 
 
@@ -46,7 +48,7 @@ class FakeTensorMode(Engine):
     """Inside `with mode:`, every tensor that this thread makes is fake, and a virtual GPU answers for CUDA.
 
     Args:
-        allow_fallback_kernels: run the real kernel, on bounded stand-ins, for an op with no rule or meta kernel.
+        allow_fallback_kernels: run the real kernel, on bounded real inputs, for an op with no rule or meta kernel.
         allow_non_fake_inputs: convert real tensors that reach an op, instead of refusing them.
         shape_env: a `ShapeEnv`, for symbolic sizes.
         static_shapes: the default of `from_tensor`. It is True unless there is a shape environment.
@@ -94,6 +96,11 @@ class FakeTensorMode(Engine):
             take_over_indexing()
         for attach in ON_ENTRY:
             attach(self)
+
+    @property
+    def values_matter(self) -> bool:
+        """Whether this thread's ops must compute the right numbers: beside a real run, or for a possible tracer."""
+        return self.propagate_real_tensors or (has_other_dispatch_modes() and not self.assumptions.under_command)
 
     def from_tensor(
         self, tensor: Tensor, *, static_shapes: bool | None = None, dynamic: Dynamic | None = None

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import torch
-from torch._decomp import decomposition_table
-
 from torch_fake._torch.custom_ops import registered_fake_kernel
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
+from torch_fake._torch.inference import OpOverloadPacket, decomposition_table
 from torch_fake.costs.records import UNKNOWN, Cost, cost_of
 from torch_fake.cuda.overrides.registry import load_overrides
 from torch_fake.engine import overrides
@@ -42,7 +40,7 @@ def route_of(op: Any) -> Route:
     """The route that an overload takes on a cache miss. A packet stands for its default overload."""
     load_everything()
     func = getattr(op, "_opoverload", op)
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, OpOverloadPacket):
         if "default" not in func.overloads():
             raise TypeError(f"{func} has no default overload. Name one of: {', '.join(func.overloads())}")
         func = func.default

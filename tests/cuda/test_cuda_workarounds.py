@@ -126,7 +126,7 @@ def test_foreach_kernels_are_only_for_listed_types():
 
 def test_autograd_takes_a_cuda_kernel_apart_on_the_carrier(mode):
     gradient = torch.ones(2, device="cuda", requires_grad=True)
-    with backends.without_routes():
+    with backends.without_overrides():
         apart = aten.mish_backward(gradient, gradient)
         whole = cuda.run_with_derivative(aten.mish_backward.default, gradient, gradient)
     assert apart.grad_fn.name() == "MulBackward0" != whole.grad_fn.name()
@@ -143,7 +143,7 @@ def test_torch_turns_our_key_off_while_it_dispatches_to_python(mode):
         return torch._C._dispatch_tls_is_dispatch_key_excluded(dispatcher.ROUTING_KEY)
 
     def look(*_):
-        with cuda.routing_again():
+        with cuda.overrides_on_again():
             again = is_off()
         return is_off(), again
 

@@ -34,6 +34,6 @@ def mkldnn_supports(dtype: torch.dtype) -> bool:
     return dtype is torch.float32
 
 
-def without_routes() -> Any:
-    """A guard under which a route can call its own op."""
+def without_overrides() -> Any:
+    """A guard under which an override can call its own op."""
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(ROUTING_KEY))

@@ -24,8 +24,36 @@ running_node = _C._current_autograd_node
 BUILT_FOR_CUDA: bool = _C._has_cuda
 # torch's tracers read this method of each tensor that they make a fake of, and use it nowhere else.
 READ_BY_TRACERS = "_view_func_unsafe"
-# torch lists the factories that take the default device once, and must then find its own and not our stand-ins.
+# torch lists the factories that take the default device once, and must then find its own and not our proxies.
 remember_factories = _device_constructors
+
+# The classes written in C, which stay themselves while a mode puts proxies under their public names.
+StreamBase, EventBase = _C.Stream, _C.Event
+real_attention_order = _C._get_sdp_priority_order
+is_cudnn_enabled = _C._get_cudnn_enabled
+HAS_NCCL = hasattr(_C, "_nccl_version")
+
+_ONLY_IN_CUDA_BUILDS = ("_cuda_", "_nccl_", "_host_emptyCache", "_broadcast", "_scatter", "_gather")
+_ONLY_AFTER_2_13 = ("_accelerator_getDefaultGenerator",)
+
+
+def is_lacking(binding: str) -> bool:
+    """Whether this build of torch may be without that function of `torch._C`."""
+    return (
+        (not BUILT_FOR_CUDA and binding.startswith(_ONLY_IN_CUDA_BUILDS))
+        or (not _IS_AFTER_2_13 and binding in _ONLY_AFTER_2_13)
+        or (not HAS_NCCL and binding.startswith("_nccl_"))
+    )
+
+
+def built_cudnn_version() -> tuple[int, int, int]:
+    return _C._cudnn.getCompileVersion()
+
+
+def device_index_of(device: Any) -> int:
+    """Of a `device` argument of `torch.cuda`, where None is the current one."""
+    return torch.cuda._get_device_index(device, optional=True)
+
 
 _PY_TP_NEW = 65  # in Python's stable ABI
 _NewFunction = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 4)
@@ -65,11 +93,11 @@ def run_with_derivative(func: OpOverload, *args: Any) -> Any:
 
 
 transforms_are_active = _C._are_functorch_transforms_active
-_ROUTING = _C.DispatchKeySet(ROUTING_KEY)
-_ROUTING_AND_AUTOCAST = _ROUTING.add(AUTOCAST_KEY).add(DispatchKey.AutocastCUDA)
+_OVERRIDES = _C.DispatchKeySet(ROUTING_KEY)
+_OVERRIDES_AND_AUTOCAST = _OVERRIDES.add(AUTOCAST_KEY).add(DispatchKey.AutocastCUDA)
 
 
-def routing_again() -> Any:
+def overrides_on_again() -> Any:
     """While it dispatches to Python, torch turns off every key above that. This guard turns ours back on."""
-    keys = _ROUTING_AND_AUTOCAST if _C._dispatch_tls_is_dispatch_key_included(AUTOCAST_KEY) else _ROUTING
+    keys = _OVERRIDES_AND_AUTOCAST if _C._dispatch_tls_is_dispatch_key_included(AUTOCAST_KEY) else _OVERRIDES
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() - keys)

@@ -85,11 +85,11 @@ class _Inquiry(TorchDispatchMode):
         probe.place = place
         return probe
 
-    def stand_in(self, value: Any, position: int, item: int | None = None) -> Any:
+    def probe_for(self, value: Any, position: int, item: int | None = None) -> Any:
         if isinstance(value, Tensor):
             return self.probe(value.dim(), value.dtype, value.device.type == "cuda", (position, item))
         if isinstance(value, list):
-            return [self.stand_in(each, position, index) for index, each in enumerate(value)]
+            return [self.probe_for(each, position, index) for index, each in enumerate(value)]
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,7 +120,7 @@ def ask_policy(func: OpOverload, args: Any, kwargs: Any) -> Policy:
     swap_fake_slot(inquiry)
     try:
         with _C._ForceDispatchKeyGuard(_NO_KEYS, _NO_AUTOGRAD), DisableTorchFunction():
-            probes = [inquiry.stand_in(value, position) for position, value in enumerate(args)]
+            probes = [inquiry.probe_for(value, position) for position, value in enumerate(args)]
             results = func.redispatch(_REAL_KEY, *probes, **kwargs)
     except _Heard:
         results = ()

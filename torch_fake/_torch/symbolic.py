@@ -77,7 +77,7 @@ def state_of(env: ShapeEnv) -> Any:
     return len(env.axioms), env._version_counter
 
 
-def route_questions(env: ShapeEnv, ask: Callable[[Any, bool | None], Any]) -> None:
+def forward_questions(env: ShapeEnv, ask: Callable[[Any, bool | None], Any]) -> None:
     """Python's `guard_or_false` and `int()` go to the environment and not to the node."""
 
     def evaluate_sym_node(node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> Any:

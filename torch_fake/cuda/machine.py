@@ -58,6 +58,7 @@ class Machine:
         self._handed_out: Counter[tuple[int, int]] = Counter()
         self._event_ids = itertools.count(1)
         self._waits = WaitsBeforeOps(self), WaitsAfterOps(self)
+        self.was_initialized = False  # by a call that initialises CUDA lazily
         self.visibility = Visibility(self)
 
     def set_gpu_count(self, count: int) -> None:
@@ -70,6 +71,9 @@ class Machine:
     def has_used_a_gpu(self) -> bool:
         mode: Any = self.engine
         return any(allocator.peak_reserved_bytes for allocator in list(mode.memory.allocators.values()))
+
+    def is_initialized(self) -> bool:
+        return self.was_initialized or self.has_used_a_gpu()
 
     def add_listener(self, listener: Listener) -> None:
         self.listeners = (*self.listeners, listener)

@@ -8,7 +8,7 @@ import uuid
 from typing import TYPE_CHECKING, Any
 
 from torch_fake.engine.parts.devices import MAX_GPUS
-from torch_fake.engine.patches import replaces
+from torch_fake.patching import patch
 from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
@@ -72,9 +72,9 @@ class Visibility:
         self._machine.set_gpu_count(len(self.cards))
 
 
-@replaces(os, "putenv", "unsetenv")
+@patch("os", "putenv", "unsetenv", why=f"a script may set {VARIABLE} before it uses CUDA")
 def _change_environment(original: Any, name: Any, *value: Any) -> None:
-    """Every change to `os.environ` comes through here, and a script may choose its GPUs before it uses CUDA."""
+    """Every change to `os.environ` comes through here."""
     original(name, *value)
     if os.fsdecode(name) == VARIABLE:
         mode: Any = this_thread.engine

@@ -6,9 +6,9 @@ Each is equal to its original and hashes like it, so that tables which hold eith
 from __future__ import annotations
 
 import functools
-import operator
+import pkgutil
 from collections.abc import Callable
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch_fake.patching.sites import Site
@@ -17,12 +17,13 @@ from torch_fake.patching.sites import Site
 class FunctionProxy:
     """Where its patch is active, it calls `replacement(original, ...)`. Like a built-in, it binds to no instance."""
 
-    __slots__ = ("__dict__", "_is_active", "_original", "_replacement")
+    __slots__ = ("__dict__", "_is_active", "_original", "_replacement", "_site")
     __name__: str
 
     def __init__(self, original: Any, site: Site) -> None:
         functools.update_wrapper(self, original, updated=())
         self._original, self._replacement, self._is_active = original, site.function, site.is_active
+        self._site = site
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_active():
@@ -37,10 +38,10 @@ class FunctionProxy:
 
     def __reduce__(self) -> Any:
         """pickle refuses an object whose name leads to another one."""
-        if not isinstance(self._original, BuiltinFunctionType):
-            return self.__name__
-        by_name = self._original.__reduce__()
-        return (operator.itemgetter(0), ((self._original,),)) if isinstance(by_name, str) else by_name
+        owner, name = self._site.owner, self._site.name
+        if isinstance(owner, ModuleType):
+            return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
+        return getattr, (owner, name)
 
     def __repr__(self) -> str:
         return repr(self._original)

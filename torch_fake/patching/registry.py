@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
@@ -19,39 +20,48 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _lock = threading.RLock()
 _declared: list[Patch] = []
 
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
 
 class _Layer:
-    """Patches that are put in place and taken out together."""
+    """Patches that are put in place and taken out together.
+
+    Each method is re-entrant, since an adapter may declare patches or import a module, which may lift the layer.
+    """
 
     def __init__(self) -> None:
         self.waiting: dict[str | None, list[Patch]] = {}  # by the module that each needs
         self.installers: dict[Installer, Patch] = {}
+        self.pending: dict[Installer, Patch] = {}  # the installers that have yet to run
         self.undo: list[Undo] = []
+        self.is_installed = False
         self.holders: set[tuple[int, object]] = set()  # each thread, with its reason
 
     def install(self) -> None:
         if not self.holders:
             return
-        if not self.undo:
-            self.undo.append(int)  # so that the layer counts as installed
-            self._run(self.installers.copy())
+        if not self.is_installed:
+            self.uninstall()  # an interrupt may have cut the last one short
+            self.pending, self.is_installed = self.installers.copy(), True
+        self._run_pending()
         if ready := [name for name in self.waiting if name is None or _is_loaded(name)]:
             self.apply(ready)
 
-    def apply(self, modules: Iterable[str | None]) -> None:
-        """Bind and install the patches that wait for these."""
-        new: dict[Installer, Patch] = {}
+    def apply(self, modules: Sequence[str | None]) -> None:
+        """Bind and install the patches that wait for these. Of two on one target, the later wraps the earlier."""
+        while self.is_installed and (queues := list(filter(None, map(self.waiting.get, modules)))):
+            waiting = min(queues, key=lambda queue: queue[0].number)
+            for installer in self._bind(patch := waiting[0]):
+                for installers in self.pending, self.installers:
+                    installers.pop(installer, None)  # a shared one comes after all that share it
+                    installers[installer] = patch
+            with suppress(ValueError):  # only now, so that an interrupt loses none
+                waiting.remove(patch)
         for module in modules:
-            while self.undo and (waiting := self.waiting.get(module)):
-                for installer in self._bind(patch := waiting[0]):
-                    for installers in new, self.installers:
-                        installers.pop(installer, None)  # a shared one comes after all that share it
-                        installers[installer] = patch
-                with suppress(ValueError):  # only now, so that an interrupt loses none
-                    waiting.remove(patch)
             if not self.waiting.get(module):
                 self.waiting.pop(module, None)
-        self._run(new)
+        self._run_pending()
 
     def _bind(self, patch: Patch) -> Sequence[Installer]:
         """A library may change in any way, and its import must still work."""
@@ -65,19 +75,21 @@ class _Layer:
             installers, patch.is_applied = patch.way(site), True
             return installers
         except Exception as error:
-            patch.problem = str(error) if isinstance(error, Unsupported) else f"failed with {error!r}"
+            patch.problem = _failure(error)
             return ()
         finally:
             _binding.discard(patch)
 
-    def _run(self, installers: Mapping[Installer, Patch]) -> None:
-        for installer, patch in installers.items():
-            try:
-                installer(self.undo)
-            except Exception as error:
-                patch.problem = f"failed with {error!r}"
+    def _run_pending(self) -> None:
+        for installer in list(self.pending):
+            if self.is_installed and (patch := self.pending.pop(installer, None)):
+                try:
+                    installer(self.undo)
+                except Exception as error:
+                    patch.problem = _failure(error)
 
     def uninstall(self) -> None:
+        self.is_installed = False
         while self.undo:
             self.undo[-1]()
             self.undo.pop()
@@ -87,8 +99,13 @@ _binding: set[Patch] = set()
 _of_modes, _of_runs = _LAYERS = _Layer(), _Layer()  # a run's patches wrap a mode's
 
 
+def _failure(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"failed with {error!r}"
+
+
 def _is_loaded(name: str) -> bool:
-    return name in sys.modules and not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False)
+    module = sys.modules.get(name)  # None blocks an import
+    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
 def patch(
@@ -112,7 +129,7 @@ def patch(
         layer = _of_runs if scope.needs_run else _of_modes
         with _lock:
             for name in names or ("",):
-                _declared.append(new := Patch(owner, name, function, why, scope, way, if_absent))
+                _declared.append(new := Patch(owner, name, function, why, scope, way, if_absent, len(_declared)))
                 layer.waiting.setdefault(new.module, []).append(new)
             if new.module is None or _is_loaded(new.module):
                 layer.apply([new.module])

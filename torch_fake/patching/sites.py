@@ -36,6 +36,7 @@ class Patch:
     scope: Scope
     way: Way
     if_absent: str  # "report", "skip" or "add"
+    number: int  # in the order of declaration
     is_applied: bool = False
     problem: str | None = None
 

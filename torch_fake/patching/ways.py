@@ -29,7 +29,7 @@ def call(site: Site) -> list[Installer]:
         def by_thread(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs) if is_active() else original(*args, **kwargs)
 
-        return by_thread
+        return _named(by_thread, site)
 
     return [_assigning(site, make)]
 
@@ -80,6 +80,7 @@ def answer(site: Site) -> list[Installer]:
             raise AssertionError("Torch not compiled with CUDA enabled")
         return original(*args, **kwargs)
 
+    _named(by_thread, site)
     return [attributes.by_thread(site, lambda: by_thread)]
 
 
@@ -109,6 +110,13 @@ def once(site: Site) -> list[Installer]:
     return []
 
 
+def _named(wrapper: Any, site: Site) -> Any:
+    """pickle finds a function by its module and qualified name, which must lead to the wrapper."""
+    if isinstance(site.owner, ModuleType):
+        wrapper.__module__, wrapper.__qualname__ = site.owner.__name__, site.name
+    return wrapper
+
+
 def _outside_torch(site: Site, proxy: Any) -> list[Installer]:
     ALIASES.add_proxy(site.name, proxy)
     return [attributes.by_thread(site, lambda: proxy), ALIASES.install]
@@ -121,7 +129,8 @@ def _assigning(site: Site, make: Callable[[Any], Any]) -> Installer:
     def install(undo: list[Undo]) -> None:
         nonlocal made
         original, stored = getattr(owner, name, None), namespace.get(name, _ABSENT)
-        if made is None or made[0] is not original or made[1] is not stored:
+        # Ours may still be there, put back after the last mode by someone who had patched over it.
+        if made is None or (stored is not made[2] and (made[0] is not original or made[1] is not stored)):
             replacement = make(original)
             if isinstance(stored, staticmethod) and isinstance(replacement, FunctionType):
                 replacement = staticmethod(replacement)

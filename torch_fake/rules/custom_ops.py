@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_fake._torch.custom_ops import registered_fake_kernel, set_ctx_getter
 from torch_fake._torch.dispatcher import OpOverload
+from torch_fake._torch.inference import OpOverloadPacket
 from torch_fake._torch.tensors import raw_storage, set_bits, set_geometry
 from torch_fake.engine.arguments import map_tensors, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain
@@ -32,7 +33,7 @@ def register_rule(op: Any) -> Callable[[Function], Function]:
     `torch.library.register_fake`. Its answer is cached by the arguments' metadata.
     """
     op = getattr(op, "_opoverload", op)
-    if not isinstance(op, (str, OpOverload, torch._ops.OpOverloadPacket)):
+    if not isinstance(op, (str, OpOverload, OpOverloadPacket)):
         raise TypeError(f"register_rule takes an operator of torch.ops or its name, not {op!r}")
 
     def register(function: Function) -> Function:

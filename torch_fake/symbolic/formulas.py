@@ -10,7 +10,8 @@ from typing import Any
 import sympy
 from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
-from torch.utils._sympy import functions
+
+from torch_fake._torch import sympy_functions as functions
 
 Point = Mapping[sympy.Symbol, Any]
 

@@ -1,7 +1,6 @@
 """What a mode gains when it gets a shape environment."""
 
-import torch_fake.symbolic.rules.composites
-import torch_fake.symbolic.rules.rounding  # noqa: F401
+import torch_fake.symbolic.rules.composites  # noqa: F401
 from torch_fake.engine.dispatch import Engine
 from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.inference.misses import infer_with_symbols

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+from torch_fake._torch.sympy_functions import FloorDiv, Mod, PythonMod
 
 Ranges = Mapping[sympy.Symbol, tuple[Any, Any]]
 Terms = Mapping[tuple[str, ...], int]  # from the sorted names of a product's factors to its coefficient

@@ -6,18 +6,18 @@ import threading
 from typing import Any
 
 import sympy
-import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
+from torch_fake._torch.inference import is_accumulating_gradient
 from torch_fake._torch.symbolic import (
     add_guard_only,
+    forward_questions,
     hints,
     is_suppressed,
     provable,
     ranges_of,
     recorded_assertions,
     recorded_guards,
-    route_questions,
     state_of,
 )
 from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
@@ -52,7 +52,7 @@ class Questions:
         self.layout_conditions: dict[Any, Line] = {}
         self.layout_guards: set[int] = set()  # their positions among the environment's guards
         self.origins: dict[sympy.Symbol, str] = {}  # of the symbols that stand for data
-        route_questions(env, lambda node, default: self.ask(self.nodes.own(node), default))
+        forward_questions(env, lambda node, default: self.ask(self.nodes.own(node), default))
 
     def ask(self, node: Node, default: bool | None = None, asker: str = "") -> Any:
         """With a `default`, the asker has a general way that is right whatever the answer, and may take it."""
@@ -188,7 +188,7 @@ def _is_about_overflow(node: Node) -> bool:
 
 def _is_storing_a_gradient() -> bool:
     """Autograd then looks at sizes only to choose between keeping the gradient and copying it."""
-    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return is_accumulating_gradient()
 
 
 def _is_likely(node: Node, answer: bool) -> bool:

@@ -2,53 +2,51 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_fake.engine import patches
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.engine.parts.devices import CPU, as_device
-from torch_fake.engine.patches import answers
-
-_C = torch._C
+from torch_fake.patching import patch
 
 
-@answers(_C, "_broadcast")
+@binding("_broadcast")
 def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
     return [tensor.to(as_device(index), non_blocking=True) for index in devices]
 
 
-@answers(_C, "_broadcast_coalesced")
+@binding("_broadcast_coalesced")
 def broadcast_all(tensors: Sequence[Tensor], devices: Sequence[int], buffer_size: int) -> list[list[Tensor]]:
     if any(tensor.get_device() != devices[0] for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {devices[0]}")
     return [[tensor.to(as_device(index), non_blocking=True) for tensor in tensors] for index in devices]
 
 
-@answers(_C, "_scatter")
+@binding("_scatter")
 def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
     chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
     return [chunk.to(as_device(index), non_blocking=True) for chunk, index in zip(chunks, devices, strict=False)]
 
 
-@answers(_C, "_gather")
+@binding("_gather")
 def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
     device = CPU if destination == -1 else as_device(destination)
     return torch.cat([tensor.to(device) for tensor in tensors], dim)
 
 
-patches.replaces(torch.cuda.nccl, "is_available")(lambda original, tensors: False)
-# torch would keep these streams for the rest of the process.
-patches.replaces(torch.nn.parallel._functions, "_get_stream")(
+patch("torch.cuda.nccl", "is_available", why="DataParallel would reduce through real NCCL")(
+    lambda original, tensors: False
+)
+patch("torch.nn.parallel._functions", "_get_stream", why="torch would cache the virtual streams")(
     lambda original, device: torch.cuda.current_stream(device)
 )
 
 
-@patches.replaces(torch.nn.parallel, "parallel_apply")
-@patches.replaces(sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply")
+@patch("torch.nn.parallel", "parallel_apply", why="its threads would be outside the mode")
+@patch("torch.nn.parallel.data_parallel", "parallel_apply", why="its threads would be outside the mode")
 def apply_in_turn(
     original: Callable[..., Any], modules: Sequence[Any], inputs: Sequence[Any], kwargs_tup: Any = None,
     devices: Any = None,

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine import patches
+from torch_fake._torch.inference import GeneratorBase
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Operator, check, depends_on
@@ -20,9 +21,9 @@ from torch_fake.engine.parts.devices import BARE_CUDA, GPUS
 from torch_fake.engine.parts.values import known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.values.randomness import CpuGenerator, Generators
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
-_Generator: Any = torch._C.Generator
 _STATE = struct.Struct("=QQ")
 _DEFAULT_SEED = 67280421310721
 _STEP = 4  # Philox makes four numbers at a time
@@ -31,7 +32,7 @@ _STEP = 4  # Philox makes four numbers at a time
 _on_gpus: weakref.WeakValueDictionary[int, GpuGenerator] = weakref.WeakValueDictionary()
 
 
-class GpuGenerator(_Generator):
+class GpuGenerator(GeneratorBase):
     """To C++ it is a CPU generator that is never used."""
 
     def __new__(cls, *args: Any) -> GpuGenerator:
@@ -50,7 +51,7 @@ class GpuGenerator(_Generator):
         return self
 
     def seed(self) -> int:
-        return self.manual_seed(_Generator().seed()).initial_seed()
+        return self.manual_seed(GeneratorBase().seed()).initial_seed()
 
     def initial_seed(self) -> int:
         return self._seed
@@ -91,11 +92,11 @@ class GpuGenerator(_Generator):
 
     def for_one_draw(self) -> torch.Generator:
         self._offset += _STEP
-        return _Generator().manual_seed(random.Random(self._seed << 64 | self._offset).getrandbits(63))
+        return GeneratorBase().manual_seed(random.Random(self._seed << 64 | self._offset).getrandbits(63))
 
 
 def _as_seed(seed: int) -> int:
-    return _Generator().manual_seed(seed).initial_seed()
+    return GeneratorBase().manual_seed(seed).initial_seed()
 
 
 class MachineGenerators(Generators):
@@ -113,26 +114,24 @@ class MachineGenerators(Generators):
         return super().bind(op, device, (), {**named, "generator": generator.for_one_draw()}, now=True)
 
 
+@binding("_accelerator_getDefaultGenerator")
 def _default_generator(index: int) -> GpuGenerator:
     assert this_thread.engine is not None
     return this_thread.engine.generators.default(GPUS[index])  # type: ignore[return-value]
 
 
+@patch("torch.cuda", "default_generators", why="only real initialisation fills it", way=ways.attribute)
 def _default_generators() -> tuple[GpuGenerator, ...]:
     assert this_thread.engine is not None
     return tuple(map(_default_generator, range(this_thread.engine.gpu_count)))
 
 
+@patch("torch", "Generator", why="a CUDA generator needs the driver", way=ways.torch_class)
 def _new_generator(device: Any = "cpu") -> Any:
     device = torch.device(device)
     if device.type != "cuda":
         return CpuGenerator(device)
     return GpuGenerator(BARE_CUDA if device.index is None else _default_generator(device.index).device)
-
-
-patches.computed(torch.cuda, "default_generators", _default_generators)
-patches.answers(torch._C, "_accelerator_getDefaultGenerator")(_default_generator)
-patches.replace_class("Generator", _new_generator)
 
 
 def _takes_generator(op: Operator) -> bool:
@@ -141,7 +140,7 @@ def _takes_generator(op: Operator) -> bool:
 
 def _device_type(values: Iterable[Any]) -> str | None:
     for value in values:
-        if type(value) in (_Generator, CpuGenerator, GpuGenerator):
+        if type(value) in (GeneratorBase, CpuGenerator, GpuGenerator):
             return "cuda" if value._cdata in _on_gpus else value.device.type
     return None
 

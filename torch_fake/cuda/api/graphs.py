@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -13,12 +14,12 @@ from torch_fake.cuda.allocator import GraphPool
 from torch_fake.cuda.api.streams import stream_handle
 from torch_fake.cuda.listeners import Listener, Stream
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.observers import Hook
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.contents import Contents, Origin
+from torch_fake.patching import patch, ways
 
 Original = Callable[..., Any]
 _CudaGraph = torch.cuda.CUDAGraph
@@ -113,6 +114,10 @@ class VirtualGraph:
         """What a graph draws is unknown in any case."""
 
 
+_needs_driver = functools.partial(patch, why="real graph capture needs the driver")
+
+
+@_needs_driver("torch.cuda:CUDAGraph", "__new__", way=ways.constructor)
 def _new_graph(kind: type, *args: Any, **options: Any) -> VirtualGraph:
     if kind is not _CudaGraph:
         problem = "the virtual GPU cannot make a subclass of torch.cuda.CUDAGraph."
@@ -120,17 +125,16 @@ def _new_graph(kind: type, *args: Any, **options: Any) -> VirtualGraph:
     return VirtualGraph(*args, **options)
 
 
-patches.constructs(_CudaGraph, _new_graph)
-patches.replaces(torch.cuda.graphs, "_graph_pool_handle")(lambda original: _new_pool_id())
+_needs_driver("torch.cuda.graphs", "_graph_pool_handle")(lambda original: _new_pool_id())
 
 
-@patches.replaces(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing")
+@_needs_driver("torch.cuda.graphs", "_cuda_isCurrentStreamCapturing")
 def _is_capturing(original: Original) -> bool:
     return current_machine().capturing is not None and torch.cuda.current_stream().is_capturing()
 
 
 # torch's own context manager keeps a stream for the rest of the process, and asks the driver about the graph.
-@patches.replaces(torch.cuda.graph, "__init__")
+@_needs_driver("torch.cuda:graph", "__init__")
 def _prepare(
     original: Original, block: Any, cuda_graph: Any, pool: Any = None, stream: Any = None, *args: Any, **options: Any
 ) -> None:
@@ -144,7 +148,7 @@ def _usual_capture_stream() -> Any:
     return stream_handle(machine, machine.capture_stream)
 
 
-@patches.replaces(torch.cuda.graph, "__enter__")
+@_needs_driver("torch.cuda:graph", "__enter__")
 def _begin(original: Original, block: Any) -> None:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -157,7 +161,7 @@ def _begin(original: Original, block: Any) -> None:
         raise
 
 
-@patches.replaces(torch.cuda.graph, "__exit__")
+@_needs_driver("torch.cuda:graph", "__exit__")
 def _end(original: Original, block: Any, *error: object) -> None:
     block.capture_stream.__exit__(*error)
     block.cuda_graph.capture_end()

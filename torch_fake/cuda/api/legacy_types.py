@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from torch_fake.engine import patches
 from torch_fake.engine.parts.devices import BARE_CUDA, as_device
 from torch_fake.engine.tensors.list_elements import with_first_element_wrapped
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import depth, this_thread
+from torch_fake.patching.interrupts import Undo
+from torch_fake.patching.proxies import original_of
 
 Original = Callable[..., Any]
 _NAMES = [
@@ -69,10 +71,15 @@ class _LegacyType(type):
         return is_dense and instance.is_cuda and instance.dtype is cls.dtype  # type: ignore[attr-defined]
 
 
+_BUILDS_IN_CPP = "legacy constructors pick the device and read lists in C++"
+
 for _name in _NAMES:
     _namespace = {"__module__": "torch.cuda", "original": getattr(torch.cuda, _name)}
-    patches.constant(torch.cuda, _name, _LegacyType(_name, (), _namespace))
-    patches.replace_class(_name, functools.partial(_construct_on_cpu, getattr(torch, _name)))
+    _kind = _LegacyType(_name, (), _namespace)
+    patch("torch.cuda", _name, why="it would initialise real CUDA", way=ways.attribute)(lambda kind=_kind: kind)
+    patch("torch", _name, why=_BUILDS_IN_CPP, way=ways.torch_class)(
+        functools.partial(_construct_on_cpu, getattr(torch, _name))
+    )
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:
@@ -83,25 +90,23 @@ def _cuda_dtype(kind: Any) -> torch.dtype | None:
     return None
 
 
+@patch("torch:Tensor", "type", why="it would name the carrier, or initialise real CUDA", way=ways.method)
 def _type(original: Original, tensor: Tensor, /, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     if dtype is None:
         name = original(tensor)
         return name.replace(".meta.", ".cuda.") if tensor.is_cuda else name
     if (on_gpu := _cuda_dtype(dtype)) is not None:
         return tensor.to(tensor.device if tensor.is_cuda else BARE_CUDA, on_gpu, non_blocking, **options)
-    return original(tensor, patches.original_of(dtype), non_blocking, **options)
+    return original(tensor, original_of(dtype), non_blocking, **options)
 
 
+@patch("torch:Tensor", "new", why=_BUILDS_IN_CPP, way=ways.method)
 def _new(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
     if tensor.is_cuda and tensor.layout is torch.strided:
         return _construct(tensor.dtype, tensor.device, *args, **options)
     if tensor.is_cuda and tensor.layout is torch.sparse_coo:
         return _construct_sparse(tensor.dtype, tensor.device, *args, **options)
     return original(tensor, *map(with_first_element_wrapped, args), **options)
-
-
-patches.replace_method("type", _type)
-patches.replace_method("new", _new)
 
 
 class _DefaultType(threading.local):
@@ -117,6 +122,7 @@ def _use_cuda_by_default(on: bool) -> None:
     _default_type.is_cuda = on
 
 
+@patch("torch:Tensor", "__new__", why=_BUILDS_IN_CPP, way=ways.value)
 def _with_default_type(original: Original) -> Any:
     @functools.wraps(original)  # Dynamo checks the signature as it loads
     def new(cls: type, /, *args: Any, **options: Any) -> Any:
@@ -128,24 +134,18 @@ def _with_default_type(original: Original) -> Any:
     return staticmethod(new)
 
 
-patches.assign(Tensor, "__new__", _with_default_type)
-
-
 def _back_to_the_cpu() -> None:
     if not depth():  # patches are also lifted for a moment whenever torch imports a part of itself
         _use_cuda_by_default(False)
 
 
-@functools.cache
-def _follow_default_type() -> None:
-    patches.while_held(lambda undo: undo.append(_back_to_the_cpu))
+@patch("torch", "set_default_tensor_type", why="a CUDA default must end with the mode", way=ways.custom)
+def _end_default_with_the_mode(undo: list[Undo]) -> None:
+    undo.append(_back_to_the_cpu)
 
 
-@patches.replaces(torch._C, "_set_default_tensor_type")
+@patch("torch._C", "_set_default_tensor_type", why="C++ would initialise CUDA, and make it every thread's default")
 def _set_default_type(original: Original, kind: Any) -> None:
-    """C++ would make CUDA the default of every thread, and initialise it."""
     is_cuda = _cuda_dtype(kind) is not None
-    original(patches.original_of(getattr(torch, kind.__name__) if is_cuda else kind))
-    if is_cuda:
-        _follow_default_type()
+    original(original_of(getattr(torch, kind.__name__) if is_cuda else kind))
     _use_cuda_by_default(is_cuda)

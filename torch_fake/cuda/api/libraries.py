@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import warnings
@@ -11,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.cuda import BUILT_FOR_CUDA
+from torch_fake._torch.cuda import BUILT_FOR_CUDA, HAS_NCCL, built_cudnn_version, is_cudnn_enabled, real_attention_order
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.presets import GENERATIONS
-from torch_fake.engine import patches
-from torch_fake.engine.patches import answers
+from torch_fake.patching import patch, ways
 from torch_fake.rules.common.toolkit import is_empty
 
-_C: Any = torch._C
 Original = Callable[..., Any]
 
 # A CPU build poses as a CUDA 13 build. Any cuDNN from 9.15.1 on chooses the kernels that are followed here.
@@ -30,56 +30,58 @@ _CUDNN_FIRST = [CUDNN, FLASH, EFFICIENT, MATH, _OVERRIDEABLE]
 CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
 RNN_MODES = {"RNN_RELU": 0, "RNN_TANH": 1, "LSTM": 2, "GRU": 3}
 
-_real_attention_order = _C._get_sdp_priority_order
 # These modules are wrappers. The functions in them look their globals up in the wrapped module.
 _cudnn, _cudnn_rnn = (vars(module).get("m", module) for module in (torch.backends.cudnn, torch.backends.cudnn.rnn))
 
+_AS_CUDA_BUILD = "a CPU build poses as a CUDA build"
+_build_binding = functools.partial(binding, why=_AS_CUDA_BUILD)
+_order_binding = functools.partial(binding, why="the order of attention backends depends on the virtual GPU")
+
 if not BUILT_FOR_CUDA:
-    patches.constant(torch.version, "cuda", _CUDA_VERSION)
-    patches.constant(_C, "_has_cuda", True)
-    patches.constant(_C, "_has_cudnn", True)
-    answers(_C, "_cuda_get_cudnn_benchmark_limit")(lambda: 10)
-    answers(_C, "_cuda_set_cudnn_benchmark_limit")(lambda limit: None)  # no algorithm is ever tried
-    answers(_C, "_is_flash_attention_available")(lambda: True)
-    answers(_C, "_cuda_getCompiledVersion")(lambda: 13000)
-    answers(_C, "_cuda_getArchFlags")(lambda: _ARCHITECTURES)
-    patches.replaces(_cudnn_rnn, "get_cudnn_mode")(lambda original, mode: RNN_MODES[mode])
+    patch("torch.version", "cuda", why=_AS_CUDA_BUILD, way=ways.attribute)(lambda: _CUDA_VERSION)
+    patch("torch._C", "_has_cuda", "_has_cudnn", why=_AS_CUDA_BUILD, way=ways.attribute)(lambda: True)
+    _build_binding("_cuda_get_cudnn_benchmark_limit")(lambda: 10)
+    _build_binding("_cuda_set_cudnn_benchmark_limit")(lambda limit: None)  # no algorithm is ever tried
+    _build_binding("_is_flash_attention_available")(lambda: True)
+    _build_binding("_cuda_getCompiledVersion")(lambda: 13000)
+    _build_binding("_cuda_getArchFlags")(lambda: _ARCHITECTURES)
+    patch(_cudnn_rnn, "get_cudnn_mode", why=_AS_CUDA_BUILD)(lambda original, mode: RNN_MODES[mode])
 
-if not hasattr(_C, "_nccl_version"):
-    answers(_C, "_nccl_version")(lambda: _NCCL_VERSION)
-    answers(_C, "_nccl_version_suffix")(bytes)
+if not HAS_NCCL:
+    _build_binding("_nccl_version")(lambda: _NCCL_VERSION)
+    _build_binding("_nccl_version_suffix")(bytes)
 
-patches.replaces(_cudnn, "_init")(lambda original: True)
+patch(_cudnn, "_init", why="it would load cuDNN")(lambda original: True)
 
 
-@patches.replaces(_cudnn, "version")
+@patch(_cudnn, "version", why="it would load cuDNN")
 def cudnn_version(original: Original) -> int:
     if not BUILT_FOR_CUDA:
         return _CUDNN_VERSION
-    major, minor, patch = _C._cudnn.getCompileVersion()
-    return major * 10000 + minor * 100 + patch
+    major, minor, micro = built_cudnn_version()
+    return major * 10000 + minor * 100 + micro
 
 
 def cudnn_accepts(tensor: Tensor) -> bool:
-    return _C._get_cudnn_enabled() and tensor.is_cuda and tensor.dtype in CUDNN_DTYPES and not is_empty(tensor)
+    return is_cudnn_enabled() and tensor.is_cuda and tensor.dtype in CUDNN_DTYPES and not is_empty(tensor)
 
 
-answers(torch, "cudnn_is_acceptable")(cudnn_accepts)
-answers(torch, "_use_cudnn_rnn_flatten_weight")(lambda: True)
+patch("torch", "cudnn_is_acceptable", why="C++ would ask the real cuDNN", way=ways.answer)(cudnn_accepts)
+patch("torch", "_use_cudnn_rnn_flatten_weight", why="C++ would ask the real cuDNN", way=ways.answer)(lambda: True)
 
 
-@answers(_C, "_get_sdp_priority_order")
+@_order_binding("_get_sdp_priority_order")
 def attention_order() -> list[int]:
     machine = current_machine()
     if machine.attention_order is not None:
         return list(machine.attention_order)
-    order = _real_attention_order()
+    order = real_attention_order()
     is_deprioritized = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
     prefers_cudnn = machine.preset.generation.prefers_cudnn_attention and not is_deprioritized
     return list(_CUDNN_FIRST) if prefers_cudnn and order == _USUAL_ORDER else order
 
 
-@answers(_C, "_set_sdp_priority_order")
+@_order_binding("_set_sdp_priority_order")
 def set_attention_order(order: list[int]) -> None:
     current_machine().attention_order = list(order)
 
@@ -99,14 +101,15 @@ class _Nvtx(threading.local):
 
 
 _nvtx = _Nvtx()
-patches.replaces(torch.cuda.nvtx, "range_push")(_nvtx.push)
-patches.replaces(torch.cuda.nvtx, "range_pop")(_nvtx.pop)
-patches.replaces(torch.cuda.nvtx, "range_start")(lambda original, msg: 0)
-patches.replaces(torch.cuda.nvtx, "range_end", "mark")(lambda original, *args, **kwargs: None)
-patches.replaces(torch.cuda.profiler, "start", "stop")(lambda original: None)
+_unprofiled = functools.partial(patch, why="no CUDA profiler listens to the virtual GPU")
+_unprofiled("torch.cuda.nvtx", "range_push")(_nvtx.push)
+_unprofiled("torch.cuda.nvtx", "range_pop")(_nvtx.pop)
+_unprofiled("torch.cuda.nvtx", "range_start")(lambda original, msg: 0)
+_unprofiled("torch.cuda.nvtx", "range_end", "mark")(lambda original, *args, **kwargs: None)
+_unprofiled("torch.cuda.profiler", "start", "stop")(lambda original: None)
 
 
-@patches.replaces(torch.autograd.profiler.profile, "__init__")
+@_unprofiled("torch.autograd.profiler:profile", "__init__")
 def _profile_the_host_only(original: Original, profile: Any, *args: Any, **options: Any) -> None:
     if options.get("use_device") == "cuda" or options.pop("use_cuda", False):
         warnings.warn("No kernel runs on the virtual GPU, so torch.profiler records only the host.", stacklevel=3)

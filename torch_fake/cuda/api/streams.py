@@ -7,27 +7,26 @@ from typing import Any
 
 import torch
 
-from torch_fake._torch.cuda import CUDA_DEVICE_TYPE, new_as
+from torch_fake._torch.cuda import CUDA_DEVICE_TYPE, EventBase, StreamBase, device_index_of, new_as
 from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import HIGHEST_PRIORITY, Machine, current_machine, machine_of
-from torch_fake.engine import patches
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, explain
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.parts.devices import BARE_CUDA, GPUS
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber
+from torch_fake.patching import patch, ways
 
-_AnyStream: Any = torch._C.Stream
-_AnyEvent: Any = torch._C.Event
 _CudaStream: Any = torch.cuda.Stream
 _CudaEvent: Any = torch.cuda.Event
+_needs_driver = functools.partial(patch, why="real streams and events need the driver")
 
 
 def gpu_index(device: Any = None) -> int:
     """The GPU that a `device` argument of `torch.cuda` means."""
     engine = current_machine().engine
-    index = torch.cuda._get_device_index(device, optional=True)
+    index = device_index_of(device)
     return engine.resolve_device(BARE_CUDA if index < 0 else torch.device("cuda", index)).index
 
 
@@ -46,7 +45,7 @@ def _virtual_class(kind: Any, virtual: type) -> type:
     return metaclass(kind.__name__, (kind, virtual), {"__module__": kind.__module__})
 
 
-class VirtualStream(_CudaStream, _AnyStream):
+class VirtualStream(_CudaStream, StreamBase):
     """A handle on a stream. It overrides all that `torch.cuda.Stream` would ask the driver."""
 
     _machine: Machine
@@ -103,7 +102,7 @@ class VirtualStream(_CudaStream, _AnyStream):
         self._machine.set_stream(stream)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _AnyStream) and (other.stream_id, other.device) == (self.stream_id, self.device)
+        return isinstance(other, StreamBase) and (other.stream_id, other.device) == (self.stream_id, self.device)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -113,7 +112,7 @@ class VirtualStream(_CudaStream, _AnyStream):
 
 def stream_handle(machine: Machine, stream: Stream, kind: type = VirtualStream) -> VirtualStream:
     identity = {"stream_id": stream.id, "device_index": stream.device_index, "device_type": CUDA_DEVICE_TYPE}
-    handle = new_as(_AnyStream, _virtual_class(kind, VirtualStream), **identity)
+    handle = new_as(StreamBase, _virtual_class(kind, VirtualStream), **identity)
     handle._machine, handle._stream, handle._outer = machine, stream, []
     return handle
 
@@ -123,7 +122,7 @@ def make_current(machine: Machine, stream: Stream) -> None:
     machine.set_stream(stream)
 
 
-class VirtualEvent(_CudaEvent, _AnyEvent):
+class VirtualEvent(_CudaEvent, EventBase):
     """A handle on an event. To C++ it is a CPU event that is never used."""
 
     _machine: Machine
@@ -179,11 +178,12 @@ class VirtualEvent(_CudaEvent, _AnyEvent):
 
 
 def _event_handle(machine: Machine, is_timed: bool = False, kind: type = VirtualEvent) -> VirtualEvent:
-    handle = new_as(_AnyEvent, _virtual_class(kind, VirtualEvent), device="cpu")
+    handle = new_as(EventBase, _virtual_class(kind, VirtualEvent), device="cpu")
     handle._machine, handle._event, handle._is_timed = machine, machine.new_event(), is_timed
     return handle
 
 
+@_needs_driver("torch.cuda:Stream", "__new__", way=ways.constructor)
 def _new_stream(
     kind: type, device: Any = None, priority: int = 0, stream_ptr: int | None = None, **identity: int
 ) -> Any:
@@ -197,20 +197,18 @@ def _new_stream(
     return stream_handle(machine, stream, kind)
 
 
+@_needs_driver("torch.cuda:Event", "__new__", way=ways.constructor)
 def _new_event(
     kind: type, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
 ) -> VirtualEvent:
     return _event_handle(current_machine(), enable_timing, kind)
 
 
-patches.constructs(_CudaStream, _new_stream)
-patches.constructs(_CudaEvent, _new_event)
-
-
 def _means_gpu(device: Any) -> bool:
     return device is None or isinstance(device, int) or torch.device(device).type == "cuda"
 
 
+@_needs_driver("torch", "Stream", way=ways.torch_class)
 def _new_any_stream(*args: Any, **kwargs: Any) -> Any:
     if len(args) > 1 or "stream_id" in kwargs:
         identity = dict(zip(("stream_id", "device_index", "device_type"), args, strict=False), **kwargs)
@@ -218,15 +216,12 @@ def _new_any_stream(*args: Any, **kwargs: Any) -> Any:
             return _new_stream(VirtualStream, **identity)
     elif _means_gpu(args[0] if args else kwargs.get("device")):
         return _new_stream(VirtualStream, *args, **kwargs)
-    return _AnyStream(*args, **kwargs)
+    return StreamBase(*args, **kwargs)
 
 
+@_needs_driver("torch", "Event", way=ways.torch_class)
 def _new_any_event(device: Any = None, **options: bool) -> Any:
-    return _new_event(VirtualEvent, **options) if _means_gpu(device) else _AnyEvent(device, **options)
-
-
-patches.replace_class("Stream", _new_any_stream)
-patches.replace_class("Event", _new_any_event)
+    return _new_event(VirtualEvent, **options) if _means_gpu(device) else EventBase(device, **options)
 
 
 @handler(torch.ops.aten.record_stream, reason="takes a stream", observed=False)

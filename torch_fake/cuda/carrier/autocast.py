@@ -21,12 +21,12 @@ from torch_fake._torch.cuda_autocast import (
 )
 from torch_fake._torch.dispatcher import AUTOCAST_KEY, AUTOCAST_KEY_NAME
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch
 from torch_fake.patching.activation import this_thread
 
 _BELOW = below(AUTOCAST_KEY)
-_HAS_OWN_ROUTE = "aten::_cudnn_rnn"  # its kernel calls cuDNN
+_HAS_OWN_OVERRIDE = "aten::_cudnn_rnn"  # its kernel calls cuDNN
 _UNCHANGED: Any = object()
 
 
@@ -102,7 +102,7 @@ class _Kernels:
         self.library = torch.library.Library("_", "IMPL")
         self.library.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY_NAME)
         self.namespaces: dict[str, torch.library.Library] = {}
-        self.names = {_HAS_OWN_ROUTE}
+        self.names = {_HAS_OWN_OVERRIDE}
         self.count: object = None
 
     def update(self) -> None:
@@ -135,13 +135,13 @@ def follow_autocast() -> None:
     switch_autocast_key(enabled)
 
 
-@patches.replaces(torch, "set_autocast_enabled")
+@patch("torch", "set_autocast_enabled", why="our autocast kernels must switch with CUDA's")
 def _set_enabled(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     follow_autocast()
 
 
-@patches.replaces(torch, "clear_autocast_cache")
+@patch("torch", "clear_autocast_cache", why="our autocast has its own cache of cast weights")
 def _clear_cache(original: Callable[[], None]) -> None:
     current_machine().thread.cast_weights.clear()
     original()

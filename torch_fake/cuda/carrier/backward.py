@@ -20,9 +20,9 @@ from torch_fake._torch.cuda import node_number, running_node
 from torch_fake.cuda.carrier.translation import hide_carrier
 from torch_fake.cuda.listeners import Event, Stream
 from torch_fake.cuda.machine import Machine, Streams, current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch
 
 Node = Any
 
@@ -182,7 +182,7 @@ def _check_devices(outputs: Sequence[Any], gradients: Sequence[Any]) -> None:
             )
 
 
-@patches.replaces(torch.autograd, "_engine_run_backward")
+@patch("torch.autograd", "_engine_run_backward", why="autograd follows no streams or GPUs for the carrier")
 def run_backward(original: Callable[..., Any], outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
     _check_devices(outputs, gradients)
     try:

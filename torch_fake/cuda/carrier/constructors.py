@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torch_fake._torch.cuda import BUILT_FOR_CUDA, default_device, remember_factories
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.parts.devices import BARE_CUDA, CPU, GPUS, META, as_device, from_carrier, to_carrier
 from torch_fake.engine.tensors.list_elements import with_first_element_wrapped
 from torch_fake.engine.unknown_numbers import literal_of
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 from torch_fake.rules.workarounds.raw_memory import from_unknown_elements
 
@@ -22,12 +22,14 @@ Original = Callable[..., Any]
 _Device = torch.device
 
 _SPARSE = [f"sparse_{layout}_tensor" for layout in ("coo", "compressed", "csr", "csc", "bsr", "bsc")]
+_SETS_DEVICE_IN_CPP = "C++ settles on the device before anything is dispatched"
 _FACTORIES = (
     "empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye", "arange", "range", "linspace",
     "logspace", "rand", "randn", "randint", "randperm", "normal", "scalar_tensor", "tril_indices", "triu_indices",
     "bartlett_window", "blackman_window", "hamming_window", "hann_window", "kaiser_window", "empty_like", "zeros_like",
     "ones_like", "full_like", "rand_like", "randn_like", "randint_like",
 )  # fmt: skip
+_FACTORY_METHODS = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 
 
 def _reading_lists(original: Original, /, *args: Any, **options: Any) -> Tensor:
@@ -35,6 +37,7 @@ def _reading_lists(original: Original, /, *args: Any, **options: Any) -> Tensor:
     return original(*map(with_first_element_wrapped, args), **named)
 
 
+@patch("torch", "tensor", "as_tensor", "asarray", why=_SETS_DEVICE_IN_CPP, way=ways.torch_function)
 def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     """C++ takes a bare "cuda" for GPU 0, pins through the driver, and makes meta tensors with no dispatch."""
     gpu, device = current_machine().engine.thread.gpu, options.get("device")
@@ -53,6 +56,7 @@ def _from_data(original: Original, /, *args: Any, **options: Any) -> Tensor:
     return tensor.detach().pin_memory().requires_grad_(tensor.requires_grad) if pinned else tensor
 
 
+@patch("torch:Tensor", "new_tensor", why=_SETS_DEVICE_IN_CPP, way=ways.method)
 def _new_tensor(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> Tensor:
     """C++ would take the device from the dispatch key, which has no index."""
     if options.get("device") is None:
@@ -60,15 +64,11 @@ def _new_tensor(original: Original, tensor: Tensor, /, *args: Any, **options: An
     return _from_data(lambda *data, **given: original(tensor, *data, **given), *args, **options)
 
 
-for _name in ("tensor", "as_tensor", "asarray"):
-    patches.replace_function(_name, _from_data)
-patches.replace_method("new_tensor", _new_tensor)
 remember_factories()
 
 
-@patches.replaces(torch, *_SPARSE)
+@patch("torch", *_SPARSE, why="C++ would switch to the device through the driver")
 def _sparse(original: Original, /, *args: Any, device: Any = None, **options: Any) -> Tensor:
-    """C++ would switch to the device through the driver."""
     device = default_device() if device is None else as_device(device)
     args = tuple(map(with_first_element_wrapped, args))
     if device is None or device.type != "cuda":
@@ -79,6 +79,7 @@ def _sparse(original: Original, /, *args: Any, device: Any = None, **options: An
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+@patch("torch:UntypedStorage", "__new__", why="C++ would allocate on a real GPU", way=ways.value)
 def _with_gpu_storages(original: Original) -> Any:
     def new(cls: type, *args: Any, **options: Any) -> Any:
         device = options.get("device")
@@ -88,9 +89,6 @@ def _with_gpu_storages(original: Original) -> Any:
         return make(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
 
     return staticmethod(new)
-
-
-patches.assign(torch.UntypedStorage, "__new__", _with_gpu_storages)
 
 
 def _with_integer_device(original: Original, /, *args: Any, **options: Any) -> Any:
@@ -109,7 +107,7 @@ def _move(original: Original, tensor: Tensor, /, *args: Any, **options: Any) -> 
     return _with_integer_device(original, tensor, *_with_integer_first(args), **options)
 
 
-@patches.replaces(torch._C._nn, "_parse_to")
+@patch("torch._C:_nn", "_parse_to", why="Module.to would see the carrier's device")
 def _parse_to(original: Original, /, *args: Any, **options: Any) -> Any:
     device, *rest = _with_integer_device(original, *_with_integer_first(args), **options)
     return device and from_carrier(device), *rest
@@ -119,12 +117,10 @@ def _new_device(*args: Any, **options: Any) -> torch.device:
     return _with_integer_device(_Device, *_with_integer_first(args), **options)
 
 
-if not BUILT_FOR_CUDA:  # C++ takes an integer for the accelerator that torch was built for
-    patches.replace_class("device", _new_device)
-    patches.replaces(torch.fft, "fftfreq", "rfftfreq")(_with_integer_device)
-    for _name in _FACTORIES:
-        patches.replace_function(_name, _with_integer_device, only_for_integers=True)
-    for _name in ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"):
-        patches.replace_method(_name, _with_integer_device)
-    for _name in ("to", "cuda"):
-        patches.replace_method(_name, _move)
+if not BUILT_FOR_CUDA:
+    _integer_means_gpu = functools.partial(patch, why="a CPU build refuses an integer as a device")
+    _integer_means_gpu("torch", "device", way=ways.torch_class)(_new_device)
+    _integer_means_gpu("torch.fft", "fftfreq", "rfftfreq")(_with_integer_device)
+    _integer_means_gpu("torch", *_FACTORIES, way=ways.torch_factory)(_with_integer_device)
+    _integer_means_gpu("torch:Tensor", *_FACTORY_METHODS, way=ways.method)(_with_integer_device)
+    _integer_means_gpu("torch:Tensor", "to", "cuda", way=ways.method)(_move)

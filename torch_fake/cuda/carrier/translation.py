@@ -11,10 +11,11 @@ from torch import Tensor
 from torch_fake._torch.cuda import foreach_type_lists
 from torch_fake._torch.tensors import TensorBase, raw_device
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
 from torch_fake.engine.parts.devices import as_device, before_first_gpu_tensor, from_carrier, to_carrier
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
+from torch_fake.patching.interrupts import Undo
 
 _CARRIER_WORDS = (
     (r"\bmeta:(\d)", r"cuda:\1"),
@@ -43,10 +44,10 @@ def _is_meta(tensor: Tensor) -> bool:
     return _device(tensor).type == "meta"
 
 
-def _translate_devices_of_wrappers() -> None:
-    """DTensor and its like take their device from the fakes inside them."""
-    for name, read in (("device", _device), ("is_cuda", _is_cuda), ("is_meta", _is_meta)):
-        patches.assign(Tensor, name, lambda original, read=read: property(read))  # type: ignore[misc]
+_of_wrappers = functools.partial(patch, why="DTensor and its like would show the carrier's device", way=ways.value)
+_of_wrappers("torch:Tensor", "device")(lambda original: property(_device))
+_of_wrappers("torch:Tensor", "is_cuda")(lambda original: property(_is_cuda))
+_of_wrappers("torch:Tensor", "is_meta")(lambda original: property(_is_meta))
 
 
 def _set_grad(tensor: FakeTensor, grad: Any) -> None:
@@ -59,10 +60,10 @@ def _name_devices_of_gradients() -> None:
     FakeTensor.grad = property(TensorBase.grad.__get__, _set_grad, TensorBase.grad.__delete__)  # type: ignore[assignment]
 
 
-before_first_gpu_tensor(_translate_devices_of_wrappers)
 before_first_gpu_tensor(_name_devices_of_gradients)
 
 
+@patch("torch:Tensor", "_make_wrapper_subclass", why="a wrapper on a GPU needs the carrier too", way=ways.value)
 def _with_carrier(original: Callable[..., Tensor]) -> Any:
     def make_wrapper_subclass(*args: Any, **kwargs: Any) -> Tensor:
         if this_thread.engine is not None:
@@ -80,10 +81,7 @@ def carrier_for(device: Any) -> torch.device:
     return to_carrier(current_machine().engine.resolve_device(device)) if device.type == "cuda" else device
 
 
-patches.assign(Tensor, "_make_wrapper_subclass", _with_carrier)
-
-
-@patches.replaces(torch._C, "_group_tensors_by_device_and_dtype")
+@patch("torch._C", "_group_tensors_by_device_and_dtype", why="its keys would be the carrier's devices")
 def group_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return {(from_carrier(device), dtype): group for (device, dtype), group in original(*args, **kwargs).items()}
 
@@ -93,10 +91,13 @@ def _leave(types: list[Any]) -> None:
         types.remove(FakeTensor)
 
 
-def _join_foreach_types(undo: list[patches.Undo]) -> None:
+@patch(
+    "torch.utils._foreach_utils",
+    "_foreach_supported_types",
+    why="optimizers and clipping use foreach kernels only for the listed types",
+    way=ways.custom,
+)
+def _join_foreach_types(undo: list[Undo]) -> None:
     for types in foreach_type_lists():
         undo.append(functools.partial(_leave, types))
         types.append(FakeTensor)
-
-
-patches.while_held(_join_foreach_types)

@@ -6,21 +6,19 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from torch_fake.cuda.allocator import AllocatorConfig, CachingAllocator, memory_snapshot
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.cuda.api.runtime import refuse_driver_call
 from torch_fake.cuda.api.streams import gpu_index
-from torch_fake.engine import patches
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, explain
-from torch_fake.engine.patches import answers
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.cuda.memory.model import Memory
 
-_C = torch._C
 Stack = tuple[tuple[str, int, str], ...]  # file, line and function, innermost first
+_modelled = functools.partial(binding, why="the allocator model answers for the real allocator")
 
 
 def _memory() -> Memory:
@@ -32,33 +30,33 @@ def _allocator(index: int | None = None) -> CachingAllocator:
     return _memory().allocator(gpu_index(index))
 
 
-@answers(_C, "_accelerator_isAllocatorInitialized")
+@_modelled("_accelerator_isAllocatorInitialized")
 def is_initialized() -> bool:
     return _memory().machine.engine.gpu_count > 0
 
 
-@answers(_C, "_cuda_memoryStats", "_accelerator_getDeviceStats")
+@_modelled("_cuda_memoryStats", "_accelerator_getDeviceStats")
 def memory_stats(index: int) -> dict[str, Any]:
     return _allocator(index).memory_stats()
 
 
-@answers(_C, "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+@_modelled("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 def reset_peak_stats(index: int) -> None:
     _allocator(index).reset_peak_stats()
 
 
-@answers(_C, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
+@_modelled("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 def reset_accumulated_stats(index: int) -> None:
     _allocator(index).reset_accumulated_stats()
 
 
-@answers(_C, "_cuda_emptyCache", "_accelerator_emptyCache")
+@_modelled("_cuda_emptyCache", "_accelerator_emptyCache")
 def empty_cache() -> None:
     for allocator in list(_memory().allocators.values()):
         allocator.empty_cache()
 
 
-@answers(_C, "_accelerator_getMemoryInfo")
+@_modelled("_accelerator_getMemoryInfo")
 def memory_info(index: int) -> tuple[int, int]:
     return _allocator(index).mem_get_info(_memory().machine.preset.total_memory)
 
@@ -75,36 +73,36 @@ class _Runtime:
         return functools.partial(refuse_driver_call, f"torch.cuda.cudart().{name}")
 
 
-patches.replaces(torch.cuda, "cudart")(lambda original: _Runtime())
+patch("torch.cuda", "cudart", why="it would load the CUDA runtime")(lambda original: _Runtime())
 
 
-@answers(_C, "_cuda_setMemoryFraction")
+@_modelled("_cuda_setMemoryFraction")
 def set_memory_fraction(fraction: float, index: int) -> None:
     _allocator(index).set_memory_fraction(fraction)
 
 
-@answers(_C, "_cuda_getMemoryFraction")
+@_modelled("_cuda_getMemoryFraction")
 def memory_fraction(index: int) -> float:
     return _allocator(index).config.per_process_memory_fraction
 
 
-@answers(_C, "_accelerator_setAllocatorSettings")
+@_modelled("_accelerator_setAllocatorSettings")
 def configure(settings: str) -> None:
     AllocatorConfig().updated(settings)  # refuse bad settings now, even if no allocator exists yet
     _memory().apply_to_all(settings, lambda allocator: allocator.configure(settings))
 
 
-@answers(_C, "_accelerator_getAllocatorSettings")
+@_modelled("_accelerator_getAllocatorSettings")
 def settings() -> str:
     return _allocator().config.text
 
 
-@answers(_C, "_cuda_getAllocatorBackend")
+@_modelled("_cuda_getAllocatorBackend")
 def backend() -> str:
     return _allocator().config.backend
 
 
-@answers(_C, "_cuda_cudaCachingAllocator_raw_alloc")
+@_modelled("_cuda_cudaCachingAllocator_raw_alloc")
 def raw_alloc(nbytes: int, stream: int) -> int:
     allocator = _allocator()
     block = allocator.malloc(nbytes, stream)
@@ -113,7 +111,7 @@ def raw_alloc(nbytes: int, stream: int) -> int:
     return address
 
 
-@answers(_C, "_cuda_cudaCachingAllocator_raw_delete")
+@_modelled("_cuda_cudaCachingAllocator_raw_delete")
 def raw_delete(address: int) -> None:
     if address not in _memory().raw_blocks:
         raise RuntimeError(f"invalid device pointer: {address:#x}")
@@ -121,59 +119,58 @@ def raw_delete(address: int) -> None:
     allocator.free(block)
 
 
-@answers(_C, "_cuda_cudaCachingAllocator_is_enabled")
+@_modelled("_cuda_cudaCachingAllocator_is_enabled")
 def is_caching() -> bool:
     return True
 
 
-@answers(_C, "_cuda_cudaCachingAllocator_enable")
+@_modelled("_cuda_cudaCachingAllocator_enable")
 def enable_caching(enabled: bool) -> None:
     if not enabled:
         _refuse("the virtual GPU cannot switch its caching allocator off.")
 
 
-@answers(_C, "_cuda_changeCurrentAllocator", "_cuda_customAllocator")
+@_modelled("_cuda_changeCurrentAllocator", "_cuda_customAllocator")
 def change_allocator(*args: Any) -> None:
     _refuse("the virtual GPU has only PyTorch's own allocator.")
 
 
+@patch("torch.cuda:MemPool", "__new__", why="it would use the real allocator", way=ways.constructor)
 def _new_pool(*args: Any, **kwargs: Any) -> None:
     _refuse("the virtual GPU has no torch.cuda.MemPool.")
 
 
-patches.constructs(torch.cuda.MemPool, _new_pool)
-
-answers(_C, "_cuda_hostMemoryStats")(lambda: _memory().pinned.statistics())
-answers(_C, "_cuda_resetPeakHostMemoryStats")(lambda: _memory().pinned.reset_peaks())
-answers(_C, "_cuda_resetAccumulatedHostMemoryStats")(lambda: _memory().pinned.reset_accumulated())
-answers(_C, "_accelerator_emptyHostCache", "_host_emptyCache")(lambda: _memory().pinned.empty_cache())
+_modelled("_cuda_hostMemoryStats")(lambda: _memory().pinned.statistics())
+_modelled("_cuda_resetPeakHostMemoryStats")(lambda: _memory().pinned.reset_peaks())
+_modelled("_cuda_resetAccumulatedHostMemoryStats")(lambda: _memory().pinned.reset_accumulated())
+_modelled("_accelerator_emptyHostCache", "_host_emptyCache")(lambda: _memory().pinned.empty_cache())
 
 
 def _refuse(problem: str) -> None:
     raise UnsupportedFakeTensorException(explain(problem, "torch.cuda.memory", "Leave this call out of a fake run."))
 
 
-@answers(_C, "_cuda_clearCublasWorkspaces")
+@_modelled("_cuda_clearCublasWorkspaces")
 def clear_workspaces() -> None:
     _memory().workspaces.clear()
 
 
-@answers(_C, "_cuda_getCublasWorkspaceSize")
+@_modelled("_cuda_getCublasWorkspaceSize")
 def workspace_size() -> int:
     return _memory().workspaces.size
 
 
-@answers(_C, "_cuda_getCublasLtWorkspaceSize")
+@_modelled("_cuda_getCublasLtWorkspaceSize")
 def lt_workspace_size() -> int:
     return _memory().workspaces.lt_size
 
 
-@answers(_C, "_cuda_setCublasWorkspaceSize", "_cuda_resetCublasWorkspaceSize")
+@_modelled("_cuda_setCublasWorkspaceSize", "_cuda_resetCublasWorkspaceSize")
 def set_workspace_size(nbytes: int | None = None) -> None:
     _memory().workspaces.choose_size(nbytes)
 
 
-@answers(_C, "_cuda_setCublasLtWorkspaceSize", "_cuda_resetCublasLtWorkspaceSize")
+@_modelled("_cuda_setCublasLtWorkspaceSize", "_cuda_resetCublasLtWorkspaceSize")
 def set_lt_workspace_size(nbytes: int | None = None) -> None:
     _memory().workspaces.choose_lt_size(nbytes)
 
@@ -202,7 +199,7 @@ def _record(max_entries: int | None, with_stacks: bool, clear: bool) -> None:
     _memory().apply_to_all(_record, apply)
 
 
-@answers(_C, "_cuda_record_memory_history")
+@_modelled("_cuda_record_memory_history")
 def record_history(
     enabled: str | None, context: str | None, stacks: str, max_entries: int, clear: bool = False, *others: Any
 ) -> None:
@@ -211,17 +208,17 @@ def record_history(
     _record(max_entries if enabled == "all" else None, bool(enabled and context), clear)
 
 
-@answers(_C, "_cuda_record_memory_history_legacy")
+@_modelled("_cuda_record_memory_history_legacy")
 def record_history_legacy(enabled: bool, with_stacks: bool, max_entries: int, *others: Any) -> None:
     _record(max_entries if enabled else None, enabled and with_stacks, clear=False)
 
 
-@answers(_C, "_cuda_memorySnapshot")
+@_modelled("_cuda_memorySnapshot")
 def snapshot(pool: object = None) -> dict[str, Any]:
     return memory_snapshot(list(_memory().allocators.values()), _frames)
 
 
-@answers(_C, "_cuda_allocationTraceback")
+@_modelled("_cuda_allocationTraceback")
 def allocation_traceback(address: int) -> list[dict[str, Any]] | None:
     blocks = (block for allocator in _memory().allocators.values() for block in allocator.allocated_blocks())
     stack = next((block.context for block in blocks if getattr(block(), "address", None) == address), None)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH
 from torch_fake.cuda.overrides.attention_backends import Attention, can_use, choose_backend
 from torch_fake.cuda.overrides.registry import override
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.patches import answers
 from torch_fake.rules.common.toolkit import is_empty
 
 aten = torch.ops.aten
@@ -109,4 +109,4 @@ def fused_choice(call: Call, *args: Any, **kwargs: Any) -> int:
 
 
 for _name, _backend in (("flash", FLASH), ("mem_efficient", EFFICIENT), ("cudnn", CUDNN)):
-    answers(torch._C, f"_can_use_{_name}_attention")(functools.partial(can_use, _backend))
+    binding(f"_can_use_{_name}_attention", why="C++ would ask the real GPU")(functools.partial(can_use, _backend))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from torch_fake._torch.cuda import run_with_derivative, transforms_are_active
+from torch_fake._torch.inference import suggest_memory_format
 from torch_fake.cuda.api.libraries import CUDNN_DTYPES, cudnn_accepts
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.overrides.registry import override

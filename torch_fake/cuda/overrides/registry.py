@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.cuda import routing_again
+from torch_fake._torch.cuda import overrides_on_again
 from torch_fake._torch.dispatcher import has_kernel, run_composite
 from torch_fake.cuda import overrides
 from torch_fake.cuda.carrier.translation import carrier_for
-from torch_fake.engine import overrides as routing
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Function, Operator, handler
+from torch_fake.engine.overrides import route
 from torch_fake.engine.parts.devices import before_first_gpu_tensor
 from torch_fake.patching.activation import this_thread
 
@@ -39,7 +39,7 @@ def override(*funcs: Any) -> Callable[[Function], Function]:
 
         for func in funcs:
             _OVERRIDES[func] = on_gpus
-            routing.route(func)(on_gpus)
+            route(func)(on_gpus)
         return choose
 
     return register
@@ -58,7 +58,7 @@ def _any_on_gpu(*args: Any, **kwargs: Any) -> bool:
 def _decompose(call: Call, *args: Any, **kwargs: Any) -> Any:
     """In inference mode composites arrive whole, and the ops inside them still need their overrides and autocast."""
     engine = call.engine
-    with engine.intercepting() if this_thread.engine is engine else engine, routing_again():
+    with engine.intercepting() if this_thread.engine is engine else engine, overrides_on_again():
         choose = _OVERRIDES.get(call.func)
         result = NotImplemented if choose is None else choose(call.func, *args, **kwargs)
         return run_composite(call.func, *args, **kwargs) if result is NotImplemented else result
@@ -84,6 +84,6 @@ def _to_device(func: Any, tensor: Tensor, device: torch.device, *args: Any, **kw
     return run_composite(func, tensor, carrier_for(device), *args, **kwargs)
 
 
-routing.route(aten.to.dtype_layout)(_to_layout)
-routing.route(aten.to.device)(_to_device)
+route(aten.to.dtype_layout)(_to_layout)
+route(aten.to.device)(_to_device)
 before_first_gpu_tensor(load_overrides)

@@ -11,7 +11,7 @@ _TAKES_COMPLEX_HALF = (
     "acos", "acosh", "angle", "asin", "asinh", "atan", "atanh", "cos", "cosh", "div", "exp", "lerp", "log", "logaddexp",
     "pow", "prod", "rsqrt", "sigmoid", "sigmoid_backward", "sin", "sinh", "sqrt", "sum", "tan", "tanh", "tanh_backward",
 )  # fmt: skip
-# For each, a dtype that stands in for it on the CPU.
+# For each, a substitute dtype on the CPU.
 _ONLY_ON_CUDA: dict[str, dict[torch.dtype, torch.dtype]] = {
     **{family: {torch.complex32: torch.complex64} for family in _TAKES_COMPLEX_HALF},
     "abs": {torch.bool: torch.uint8},

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_for_memory_format_or_false
 
+from torch_fake._torch.inference import is_contiguous_for_memory_format_or_false
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.rules.common.layouts import like
 from torch_fake.rules.common.toolkit import empty, require, surely

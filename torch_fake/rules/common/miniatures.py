@@ -14,6 +14,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
+from torch_fake._torch.inference import GeneratorBase
 from torch_fake._torch.structured import takes_numbers_as_tensors
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, tensors_in
 from torch_fake.engine.inference.outcomes import Call
@@ -25,7 +26,6 @@ _MAX_SIGNATURES = 4096
 _MAX_DIMS_OF_TWO = 8
 _INDICES = {"index", "indices", "sorter"}
 _NUMBER_FOR_SYMBOL = {SymInt: 1, SymFloat: 1.0, SymBool: True}
-_Generator = torch._C.Generator
 _known: dict[Any, tuple[torch.dtype, ...]] = {}
 
 
@@ -75,7 +75,7 @@ def kernel_dtypes(call: Call, args: Args, kwargs: Kwargs, largest: int = 2, **re
 
 @functools.cache
 def _spare_generator() -> torch.Generator:
-    return _Generator()
+    return GeneratorBase()
 
 
 def result_dtypes(call: Call, args: Args, kwargs: Kwargs) -> tuple[torch.dtype, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fake._torch.inference import check_symbolic_with
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.metadata import Size
 
@@ -42,7 +43,7 @@ def require(holds: Any, message: Callable[[], str], error: type[Exception] = Run
     if holds is False:
         raise error(message())
     if holds is not True:
-        torch._check_with(error, holds, message)
+        check_symbolic_with(error, holds, message)
 
 
 def refuse(error: type[Exception] | None, message: str) -> None:

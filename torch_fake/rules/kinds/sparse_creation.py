@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.engine import patches
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch
 from torch_fake.rules.kinds.sparse import (
     COO,
     Structure,
@@ -93,7 +93,7 @@ def without_values(call: Call, *args: Any, **options: Any) -> Any:
         return sparse_fake(call.engine, structure, structure.empty_parts(0))
 
 
-@patches.replaces(torch, "sparse_coo_tensor")
+@patch("torch", "sparse_coo_tensor", why="C++ would read the indices from memory")
 def coo_tensor(original: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
     """Without a size, C++ would read the largest indices from memory."""
     if len(args) == 2 and options.get("size") is None and not isinstance(args[0], torch.Size):

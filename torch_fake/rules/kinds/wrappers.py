@@ -2,20 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torch_fake.engine import patches
-from torch_fake.engine.patches import when_imported
+from torch_fake._torch.subclasses import NESTED_TENSOR_MODULE, is_traceable_wrapper_subclass
 from torch_fake.engine.queries import maybe_get_fake_mode
 from torch_fake.engine.tensors.conversion import OTHER_KINDS, Converter, as_intermediate
+from torch_fake.patching import patch
 from torch_fake.patching.activation import ordinary_autograd, unset_fake_temporarily
-
-_NESTED = "torch.nested._internal.nested_tensor"
 
 
 def _convert(converter: Converter, real: Any) -> Any:
@@ -39,18 +35,16 @@ def _rewrap(converter: Converter, real: Any) -> Tensor:
 
 def _share_ragged_sizes(parts: dict[str, Any], fakes: dict[str, Any]) -> None:
     """A jagged dimension is named after the tensor that holds its offsets."""
-    names = sys.modules[_NESTED]._tensor_symint_registry
+    names = sys.modules[NESTED_TENSOR_MODULE]._tensor_symint_registry
     for name, part in parts.items():
         if part in names:
             names[fakes[name]] = names[part]
 
 
-@when_imported(_NESTED)
-def _keep_the_placeholder_real(module: ModuleType) -> None:
-    @patches.replaces(module, "_nt_view_dummy")
-    def placeholder(original: Callable[[], Tensor]) -> Tensor:
-        with unset_fake_temporarily(), torch.inference_mode(False):  # torch keeps it for the whole process
-            return original()
+@patch(NESTED_TENSOR_MODULE, "_nt_view_dummy", why="torch would cache a fake for the rest of the process")
+def _real_placeholder(original: Callable[[], Tensor]) -> Tensor:
+    with unset_fake_temporarily(), torch.inference_mode(False):
+        return original()
 
 
 OTHER_KINDS.append(_convert)

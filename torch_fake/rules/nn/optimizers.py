@@ -1,4 +1,4 @@
-"""Loss scaling and fused optimizers, on any device. Unknown gradients are taken to be finite."""
+"""Loss scaling and fused optimizers, on any device. Unknown gradients are taken to be finite by default."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler, rule
 from torch_fake.engine.parts.values import is_small, known_value, literal
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.unknowns.non_finite import NON_FINITE, flags_of
 from torch_fake.rules.common.toolkit import FLOATS, require, require_kernel
 
 aten = torch.ops.aten
@@ -41,6 +42,8 @@ def unscale(call: Call, grads: list[FakeTensor], found_inf: FakeTensor, inverse_
         if found_inf._contents.nbytes == found_inf.itemsize:
             with real_kernels(), DisableTorchFunction():
                 found_inf._contents.value = literal(torch.ones((), dtype=torch.float32, device="cpu"))
+    elif any(flags_of(grad) & NON_FINITE for grad in grads):  # the program may have made one infinite
+        found_inf._contents.forget(call.op.origin)
     elif any(grad._contents.value is None for grad in grads):
         call.engine.assumptions.note(FINITE)
     for grad in grads:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, run_composite
-from torch_fake.engine import patches
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.overrides import route
@@ -17,6 +16,7 @@ from torch_fake.engine.parts.values import is_small, known_value
 from torch_fake.engine.tensors.creation import known_fake, unknown_fake
 from torch_fake.engine.tensors.host_reads import require_value
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch
 from torch_fake.rules.common.toolkit import dtype_name, require
 
 aten = torch.ops.aten
@@ -51,7 +51,7 @@ def run_on_packed(func: Any, data: Tensor, batch_sizes: Tensor, *rest: Any) -> A
     return run_composite(func, data, _real_lengths(batch_sizes), *rest)
 
 
-@patches.replaces(torch.nn.utils.rnn, "invert_permutation")
+@patch("torch.nn.utils.rnn", "invert_permutation", why="known sequence lengths would become unknown")
 def invert_permutation(original: Any, permutation: Tensor | None) -> Tensor | None:
     """torch fills an `empty` tensor, whose values then stay unknown, and so would the lengths that it puts in order."""
     if permutation is None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from torch_fake._torch.tensors import raw_storage, raw_storage_device, set_geometry
-from torch_fake.engine import patches
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.parts.contents import new_contents
@@ -15,6 +14,7 @@ from torch_fake.engine.parts.metadata import Size, intern
 from torch_fake.engine.tensors.creation import allocate_bytes, contiguous_strides
 from torch_fake.engine.tensors.storage import FakeStorage
 from torch_fake.engine.tensors.tensor import FakeTensor, new_fake, restride
+from torch_fake.patching import patch
 from torch_fake.patching.activation import unset_fake_temporarily
 
 aten = torch.ops.aten
@@ -89,24 +89,22 @@ def is_set_to(call: Call, first: FakeTensor, second: FakeTensor) -> bool:
     return raw_storage(first) is raw_storage(second) and layouts[0] == layouts[1]
 
 
-@patches.replaces(torch.UntypedStorage, "from_buffer")
+@patch("torch:UntypedStorage", "from_buffer", why="under a fake mode, C++ drops the bytes and gives a meta storage")
 def storage_from_buffer(original: Any, *args: Any, **options: Any) -> FakeStorage:
-    """Under any fake mode, C++ drops the bytes and gives a meta storage."""
     with unset_fake_temporarily():
         real = torch.empty(0, dtype=torch.uint8, device="cpu").set_(original(*args, **options))
     return aten.lift_fresh.default(real).untyped_storage()
 
 
-@patches.replaces(torch.storage.TypedStorage, "_getitem")
+@patch("torch.storage:TypedStorage", "_getitem", why="torch leaves the mode to read an element")
 def read_element(original: Any, storage: Any, index: Any) -> Any:
-    """torch steps out of the mode for this."""
     fake = storage._untyped_storage
     if not isinstance(fake, FakeStorage) or not isinstance(index, int) or fake.device.type == "meta":
         return original(storage, index)
     return fake.as_bytes().view(storage.dtype)[storage._maybe_wrap_index(index)].item()
 
 
-@patches.replaces(torch.storage.TypedStorage, "__repr__", "__str__")
+@patch("torch.storage:TypedStorage", "__repr__", "__str__", why="it would read every element")
 def represent(original: Any, storage: Any) -> str:
     fake = storage._untyped_storage
     return f"TypedStorage({storage.dtype}, {fake!r})" if isinstance(fake, FakeStorage) else original(storage)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fake._torch.cuda import running_node
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.arguments import map_tensors, tensors_in
 from torch_fake.engine.cache.overlap import hazards, require_no_overlap
@@ -206,7 +207,7 @@ def index_with_masks(call: Call, tensor: FakeTensor, indices: list[Any]) -> Any:
 
 def _positions(mask: FakeTensor) -> Tensor:
     """The backward of `x[mask] = values` sums what it selects down to the shape of `values`, whatever the count."""
-    node: Any = torch._C._current_autograd_node()
+    node: Any = running_node()
     is_assignment = node is not None and node.name().startswith(("IndexPutBackward", "IndexPutImplBackward"))
     if not is_assignment or mask._meta.engine.shape_env is not None or mask._contents.value is not None:
         return mask.nonzero()

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake.engine import patches
+from torch_fake._torch.inference import validate_sample
 from torch_fake.engine.diagnostics.frames import is_user_file
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.overrides import route
 from torch_fake.engine.parts.values import is_small, known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import Scope, patch
 from torch_fake.rules.common.toolkit import is_empty, require
 
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ VALID = "the values that torch only validates are valid"
 _PYTHON_VALIDATORS = {
     torch.nn.functional.gaussian_nll_loss.__code__: False,
     Distribution.__init__.__code__: True,
-    Distribution._validate_sample.__code__: True,
+    validate_sample.__code__: True,
 }
 
 
@@ -73,7 +74,12 @@ def read_verdict(call: Call, verdict: FakeTensor) -> Any:
         return if_valid if real is None else bool(real)
 
 
-@patches.replaces(type(constraints.positive_definite), "check")
+@patch(
+    "torch.distributions.constraints:_PositiveDefinite",
+    "check",
+    why="an unknown covariance is taken to be valid",
+    scope=Scope.SHAPES_ONLY,
+)
 def check_covariance(original: Any, constraint: Any, matrices: Tensor) -> Tensor:
     """transformers asks this of its embeddings before it draws those of new tokens."""
     is_square = isinstance(matrices, FakeTensor) and matrices.dim() > 1 and matrices.shape[-1] == matrices.shape[-2]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.backends import without_routes
+from torch_fake._torch.backends import without_overrides
+from torch_fake._torch.cuda import running_node
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import depends_on, handler
@@ -30,7 +31,7 @@ def _needs_gradient_in_own_order(tensor: Tensor) -> bool:
 
 def _changing_gradient(func: Any, args: Any, kwargs: Any, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`change` takes the first argument's gradient and the result's."""
-    with without_routes():
+    with without_overrides():
         result = func(*args, **kwargs)
     if result.grad_fn is not None:
         result.grad_fn.register_hook(lambda ins, outs: None if ins[0] is None else (change(ins[0], outs[0]),))
@@ -76,7 +77,7 @@ def _product_gradient_strides(shape: Any, strides: Any, result_shape: Any, incom
 
 
 def _running_formula() -> str:
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return "" if node is None else node.name()
 
 

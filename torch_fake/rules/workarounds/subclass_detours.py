@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.backends import without_routes
+from torch_fake._torch.backends import without_overrides
 from torch_fake.engine.overrides import route
 from torch_fake.rules.common.toolkit import FLOATS, require_kernel
 
@@ -41,5 +41,5 @@ def _fill_gradients(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 
 @route(aten.linalg_householder_product.default, aten.ormqr.default)
 def reflect(func: Any, reflectors: Tensor, scales: Tensor, *rest: Any) -> Any:
-    with without_routes():
+    with without_overrides():
         return _fill_gradients(func(reflectors, scales, *rest), (reflectors, scales))

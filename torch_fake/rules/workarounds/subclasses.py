@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fake.engine import patches
+from torch_fake._torch.subclasses import DisableTorchFunctionSubclass, is_torch_function_enabled, make_subclass
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
 
@@ -38,7 +39,7 @@ def _fake_class(subclass: type[Tensor]) -> type:
 
 def _lazy_shape(subclass: type[Tensor], tensor: Tensor) -> torch.Size:
     """It is refused to the program, but observers of an op such as `to` must see it."""
-    return subclass.shape.__get__(tensor) if torch._C._is_torch_function_enabled() else tensor.size()  # type: ignore
+    return subclass.shape.__get__(tensor) if is_torch_function_enabled() else tensor.size()  # type: ignore
 
 
 def _reduce_as(tensor: Tensor, subclass: type[Tensor], protocol: int) -> Any:
@@ -59,35 +60,36 @@ def _is_plain(subclass: type[Tensor]) -> bool:
     return issubclass(subclass, FakeTensor) or subclass.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-@patches.replaces(Tensor, "as_subclass")
+_keeps_it_fake = functools.partial(patch, why="torch would wrap a fake's null pointer in the subclass")
+
+
+@_keeps_it_fake("torch:Tensor", "as_subclass")
 def as_subclass(original: Callable[..., Tensor], tensor: Tensor, cls: type[Tensor]) -> Tensor:
     if not isinstance(tensor, FakeTensor) or not _is_plain(cls):
         return original(tensor, cls)
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return _with_class(torch.ops.aten.alias.default(tensor), cls)
 
 
+@_keeps_it_fake("torch:Tensor", "_make_subclass", way=ways.value)
 def _make_subclass(original: Callable[..., Tensor]) -> Any:
     @functools.wraps(original)
     def make(cls: type[Tensor], data: Tensor, require_grad: bool = False, **options: Any) -> Tensor:
         if not isinstance(data, FakeTensor) or not _is_plain(cls):
             return original(cls, data, require_grad, **options)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return _with_class(data.detach().requires_grad_(require_grad), cls)
 
     return staticmethod(make)
 
 
+@_keeps_it_fake("torch.nn:Parameter", "__new__", way=ways.value)
 def _new_parameter(original: Callable[..., Tensor]) -> Any:
     def new(cls: type[Parameter], data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
         if data is None and this_thread.engine is not None:
             data = torch.empty(0)
         if not isinstance(data, FakeTensor) or (cls is Parameter and type(data) is FakeTensor):
             return original(cls, data, requires_grad)
-        return Tensor._make_subclass(cls, data, requires_grad)
+        return make_subclass(cls, data, requires_grad)
 
     return staticmethod(new)
-
-
-patches.assign(Tensor, "_make_subclass", _make_subclass)
-patches.assign(Parameter, "__new__", _new_parameter)

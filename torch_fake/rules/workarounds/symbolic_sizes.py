@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fake._torch.inference import check_symbolic
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import check, rule
@@ -70,8 +71,8 @@ def split(call: Call, tensor: Tensor, piece: Size, dim: int = 0) -> Any:
     if not hint_of(size) or not hint_of(piece) or hint_of(piece) < 0:
         return NotImplemented
     full = (hint_of(size) - 1) // hint_of(piece)
-    torch._check(size > piece * full)
-    torch._check(size <= piece * (full + 1))
+    check_symbolic(size > piece * full)
+    check_symbolic(size <= piece * (full + 1))
     shape, step, pieces = list(tensor.shape), tensor.stride(dim), []
     for position in range(full + 1):
         shape[dim] = piece if position < full else size - piece * full
@@ -87,7 +88,7 @@ def stays_in_its_storage(call: Call, tensor: Tensor, shape: Any, stride: Any, of
     start = tensor.storage_offset() if offset is None else offset
     end = start + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=False))
     if all(map(hint_of, (*shape, end))) and hint_of(capacity) is not None:
-        torch._check(end * tensor.itemsize <= capacity, lambda: "the view is out of bounds for its storage")
+        check_symbolic(end * tensor.itemsize <= capacity, lambda: "the view is out of bounds for its storage")
 
 
 @check(*_SCATTERED_INTO)

@@ -10,9 +10,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-
+from torch_fake._torch.inference import decomposition_table, enable_python_dispatcher
 from torch_fake._torch.symbolic import is_suppressed
 from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.inference.outcomes import Call, Outcome, infer
@@ -21,7 +19,7 @@ from torch_fake.engine.values.replay import FILLS
 from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.inference.examples import SYMBOLIC_TYPES, Mismatch
 from torch_fake.symbolic.inference.probing import Prober, Verdict
-from torch_fake.symbolic.inference.proofs import Route
+from torch_fake.symbolic.inference.proofs import Strategy
 from torch_fake.symbolic.inference.trials import Trial, Undecided, orders_strides, subject_of
 
 
@@ -77,7 +75,7 @@ def _by_decomposition(call: Call) -> Outcome:
         return infer(decomposed)
 
 
-_ROUTES = (_by_static_rules, _by_meta_kernel, _by_decomposition)
+_STRATEGIES = (_by_static_rules, _by_meta_kernel, _by_decomposition)
 
 
 class _Inference:
@@ -92,7 +90,7 @@ class _Inference:
             self._guard_the_error()
             raise self.example.error
         verdicts = []
-        for verdict in filter(None, map(self._attempt, _ROUTES)):
+        for verdict in filter(None, map(self._attempt, _STRATEGIES)):
             if verdict.trial.assertions and not is_suppressed():
                 return self._assert_and_start_again(verdict.trial)
             if not verdict.trial.specialisations():
@@ -110,26 +108,28 @@ class _Inference:
         options = {name: number(value) for name, value in call.kwargs.items()}
         return Call(call.engine, call.op, tuple(map(number, call.args)), options)
 
-    def _attempt(self, route: Route) -> Verdict | None:
-        """Grants special cases, the last one asked about first, until the route works; then takes back what it can."""
+    def _attempt(self, strategy: Strategy) -> Verdict | None:
+        """Grants special cases, the last one asked about first, until it works; then revokes those not needed."""
         granted: list[Any] = []
-        verdict, trial = self._try(route, granted)
+        verdict, trial = self._try(strategy, granted)
         while verdict is None:
             if not (suspects := trial.suspects()) or _cannot_take_symbols(self.failures[-1]):
                 return None
             granted.append(subject_of(suspects[-1]))
-            verdict, trial = self._try(route, granted)
+            verdict, trial = self._try(strategy, granted)
         for subject in granted[:-1]:
             fewer = [other for other in granted if other != subject]
-            if leaner := self._try(route, fewer)[0]:
+            if leaner := self._try(strategy, fewer)[0]:
                 verdict, granted = leaner, fewer
         return verdict
 
-    def _try(self, route: Route, granted: list[Any]) -> tuple[Verdict | None, Trial]:
+    def _try(self, strategy: Strategy, granted: list[Any]) -> tuple[Verdict | None, Trial]:
         trial = Trial(self.questions, granted)
         try:
-            formulas = trial.run(lambda: route(self.trimmed))
-            return self.prober.judge(trial, formulas, lambda call: route(self._without_symbolic_numbers(call))), trial
+            formulas = trial.run(lambda: strategy(self.trimmed))
+            return self.prober.judge(
+                trial, formulas, lambda call: strategy(self._without_symbolic_numbers(call))
+            ), trial
         except Exception as failure:
             self.failures.append(failure)
             return None, trial
@@ -158,10 +158,10 @@ class _Inference:
 
     def _guard_the_error(self) -> None:
         """A program may catch the error and go on."""
-        for route in _ROUTES[:2]:
+        for strategy in _STRATEGIES[:2]:
             trial = Trial(self.questions, None)
             try:
-                trial.run(functools.partial(route, self.trimmed))
+                trial.run(functools.partial(strategy, self.trimmed))
             except Exception as error:
                 is_the_same = type(error) is type(self.example.error) and not _cannot_take_symbols(error)
                 if is_the_same and not trial.specialisations():

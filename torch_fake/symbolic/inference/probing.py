@@ -15,14 +15,14 @@ from torch_fake.engine.inference.outcomes import Call, Outcome
 from torch_fake.symbolic.environment import symbols_of
 from torch_fake.symbolic.formulas import Point, holds
 from torch_fake.symbolic.inference.examples import Agreement, Example, Mismatch
-from torch_fake.symbolic.inference.proofs import Proof, Route
+from torch_fake.symbolic.inference.proofs import Proof, Strategy
 from torch_fake.symbolic.inference.trials import Trial, Undecided, broken_at
 from torch_fake.symbolic.nodes import Node
 from torch_fake.symbolic.special_cases import coincidences, usual_answer
 
 _MAX_PROBES = 32
 _MAX_VARIED = 16  # symbols; each costs a run of the static rule
-_STAND_INS_FOR_DATA = (5, 4, 6, 8, 12, 24, 64, 3, 2, 1)
+_TRIAL_SIZES_FOR_DATA = (5, 4, 6, 8, 12, 24, 64, 3, 2, 1)
 
 
 class Verdict(NamedTuple):
@@ -57,7 +57,7 @@ class Prober:
         unhinted = _symbols_in([*self.sizes, *placement]) - hints.keys()
         if not unhinted:
             return hints
-        points = [{**hints, **{each: self._clamp(n, each) for each in unhinted}} for n in _STAND_INS_FOR_DATA]
+        points = [{**hints, **{each: self._clamp(n, each) for each in unhinted}} for n in _TRIAL_SIZES_FOR_DATA]
         return next(filter(self._is_possible, points), points[0])
 
     def _clamp(self, value: int, symbol: Any) -> int:
@@ -72,7 +72,7 @@ class Prober:
     def _passes(self, point: Point, trial: Trial) -> bool:
         return not broken_at(point, trial.conditions) and self._is_possible(point)
 
-    def judge(self, trial: Trial, symbolic: Outcome, route: Route) -> Verdict:
+    def judge(self, trial: Trial, symbolic: Outcome, strategy: Strategy) -> Verdict:
         """Raises `Mismatch` if the formulas cannot be used."""
         reference = self.at(self._reference_point(trial))
         if trial.assertions or (reference.error is not None and self.depends_on_data):
@@ -94,7 +94,7 @@ class Prober:
                 self._probe(verdict, point)
         if not (self.call.op.is_pointwise or self.depends_on_data or len(self.free) > _MAX_VARIED):
             self._add_missed_conditions(verdict, reference.point)
-        self._keep_unproved(verdict, Proof(self, route, verdict, reference.point))
+        self._keep_unproved(verdict, Proof(self, strategy, verdict, reference.point))
         return verdict
 
     def _keep_unproved(self, verdict: Verdict, proof: Proof) -> None:

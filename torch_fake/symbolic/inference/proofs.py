@@ -32,15 +32,15 @@ from torch_fake.symbolic.special_cases import usual_answer
 if TYPE_CHECKING:
     from torch_fake.symbolic.inference.probing import Prober, Verdict
 
-Route = Callable[[Call], Outcome]
+Strategy = Callable[[Call], Outcome]
 Case = Mapping[sympy.Symbol, Any]  # what stands for each symbol that it fixes
 
 _MAX_CASES = 64  # each is a run of the rule; beyond them, the guard stays
 
 
 class Proof:
-    def __init__(self, prober: Prober, route: Route, verdict: Verdict, reference: Point) -> None:
-        self.prober, self.route, self.verdict, self.reference = prober, route, verdict, reference
+    def __init__(self, prober: Prober, strategy: Strategy, verdict: Verdict, reference: Point) -> None:
+        self.prober, self.strategy, self.verdict, self.reference = prober, strategy, verdict, reference
         self.env, self.questions = prober.env, prober.questions
         self._results: dict[Any, Agreement] = {}
 
@@ -118,7 +118,7 @@ class Proof:
         size = functools.partial(self._size, case)
         call = restated(self.prober.call, size)
         trial = Trial(self.questions, self.verdict.trial.granted or (), example=point)
-        formulas = trial.run(lambda: self.route(call))
+        formulas = trial.run(lambda: self.strategy(call))
         answers = trial.conditions | trial.assertions
         new = [node for node, answer in answers.items() if not self._follows(node, answer, guarded)]
         example = Example(call, point)

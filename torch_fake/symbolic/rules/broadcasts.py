@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from torch_fake.engine import patches
 from torch_fake.engine.arguments import map_instances, tensors_in
 from torch_fake.engine.overrides import route
 from torch_fake.engine.parts.metadata import hint_of, simplified
+from torch_fake.patching import patch
 
 aten = torch.ops.aten
 
@@ -33,7 +33,6 @@ _thread = _PerThread()
 @functools.cache
 def retry_broadcasts() -> None:
     route(*_BROADCASTERS)(_op_with_retries)
-    patches.replaces(torch, "broadcast_shapes")(_with_retries)
 
 
 def _tiny_symbols(arguments: Any) -> list[Any]:
@@ -55,6 +54,7 @@ def _op_with_retries(func: Any, *args: Any, **kwargs: Any) -> Any:
         _thread.is_trying = False
 
 
+@patch("torch", "broadcast_shapes", why="a symbol whose hint is 1 broadcasts only on a second try")
 def _with_retries(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     while True:
         before = len(_tiny_symbols(args))

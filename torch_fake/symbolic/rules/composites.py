@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from torch_fake._torch.inference import suggest_memory_format
 from torch_fake.engine.arguments import map_instances, map_tensors
 from torch_fake.engine.operators import Function
 from torch_fake.engine.overrides import route
@@ -33,7 +33,7 @@ _EXACT_DENOMINATOR = 1 << 16
 _LSTM = 2  # oneDNN's number for it
 
 
-def symbolic_route(*funcs: Any) -> Callable[[Function], Function]:
+def symbolic_override(*funcs: Any) -> Callable[[Function], Function]:
     def register(compose: Function) -> Function:
         def with_symbols(func: Any, *args: Any, **kwargs: Any) -> Any:
             found: list[Any] = []
@@ -47,7 +47,7 @@ def symbolic_route(*funcs: Any) -> Callable[[Function], Function]:
     return register
 
 
-@symbolic_route(*(getattr(aten, name).vec for name in _UPSAMPLERS))
+@symbolic_override(*(getattr(aten, name).vec for name in _UPSAMPLERS))
 def upsample(func: Any, input: Tensor, sizes: Sequence[Size] | None, *options: Any) -> Any:
     *corners, scales = options
     if (sizes is None) == (scales is None) or len(sizes or scales) != input.dim() - 2:
@@ -64,7 +64,7 @@ def _scaled(size: Size, scale: float) -> Size:
     return size * ratio.numerator // ratio.denominator
 
 
-@symbolic_route(aten.adaptive_avg_pool2d.default)
+@symbolic_override(aten.adaptive_avg_pool2d.default)
 def global_average_pool(func: Any, input: Tensor, sizes: Sequence[Size]) -> Any:
     """C++ guards on `batch > 1` as it looks for channels-last."""
     if [*map(size_key, sizes)] != [1, 1] or input.dim() != 4 or 0 in map(size_key, input.shape):
@@ -74,27 +74,27 @@ def global_average_pool(func: Any, input: Tensor, sizes: Sequence[Size]) -> Any:
     return input.mean((-1, -2), keepdim=True)
 
 
-@symbolic_route(aten.max_pool1d.default)
+@symbolic_override(aten.max_pool1d.default)
 def max_pool_1d(func: Any, input: Tensor, *options: Any) -> Any:
-    """C++ checks the length as a number. The CPU's own kernel, for no gradients, has a route of its own."""
+    """C++ checks the length as a number. The CPU's own kernel, for no gradients, has an override of its own."""
     if input.is_cpu and not (input.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
     return torch.max_pool1d_with_indices(input, *options)[0]
 
 
-@symbolic_route(aten.unsafe_chunk.default)
+@symbolic_override(aten.unsafe_chunk.default)
 def unsafe_chunk(func: Any, input: Tensor, chunks: int, dim: int = 0) -> Any:
     if chunks < 1 or not -input.dim() <= dim < input.dim() or input.shape[dim] == 0:
         return NotImplemented
     return input.unsafe_split((input.shape[dim] + chunks - 1) // chunks, dim)
 
 
-@symbolic_route(aten.stft.center, aten.pad_sequence.default)
+@symbolic_override(aten.stft.center, aten.pad_sequence.default)
 def written_in_python(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func.decompose(*args, **kwargs)
 
 
-@symbolic_route(aten.cov.default, aten.combinations.default, aten.istft.default)
+@symbolic_override(aten.cov.default, aten.combinations.default, aten.istft.default)
 def with_plain_sizes(func: Any, *args: Any, **kwargs: Any) -> Any:
     """These raise on symbols. They get numbers, under guards."""
 
@@ -107,7 +107,7 @@ def with_plain_sizes(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-@symbolic_route(aten.cov.default)
+@symbolic_override(aten.cov.default)
 def unweighted_covariance(func: Any, input: Tensor, *, correction: int = 1, **weights: Tensor | None) -> Any:
     if any(each is not None for each in weights.values()) or not 0 < input.dim() < 3 or input.dtype is torch.bool:
         return NotImplemented
@@ -118,7 +118,7 @@ def unweighted_covariance(func: Any, input: Tensor, *, correction: int = 1, **we
     return (centred.mm(centred.t().conj()) / (rows.shape[1] - correction)).squeeze()
 
 
-@symbolic_route(aten.linalg_multi_dot.default)
+@symbolic_override(aten.linalg_multi_dot.default)
 def multi_dot(func: Any, tensors: list[Tensor]) -> Any:
     """Any order of products gives the same shape, so the example's cheapest is taken, with no guard."""
     ranks = [tensor.dim() for tensor in tensors]
@@ -142,7 +142,7 @@ def multi_dot(func: Any, tensors: list[Tensor]) -> Any:
     return product(0, len(matrices)).view([*tensors[0].shape[:-1], *tensors[-1].shape[1:]])
 
 
-@symbolic_route(aten.lstm.input)
+@symbolic_override(aten.lstm.input)
 def lstm(func: Any, input: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any) -> Any:
     """The CPU has one kernel for a whole layer, which leaves the length of the sequence symbolic."""
     has_biases, layers, dropout, train, bidirectional, batch_first = options
@@ -168,7 +168,7 @@ def lstm(func: Any, input: Tensor, state: list[Tensor], weights: list[Tensor], *
     return sequence.transpose(0, 1) if batch_first else sequence, hidden, cell
 
 
-@symbolic_route(aten.kron.default)
+@symbolic_override(aten.kron.default)
 def kron(func: Any, first: Tensor, second: Tensor) -> Tensor:
     rank = max(first.dim(), second.dim())
     shapes = [[1] * (rank - tensor.dim()) + list(tensor.shape) for tensor in (first, second)]
@@ -177,7 +177,7 @@ def kron(func: Any, first: Tensor, second: Tensor) -> Tensor:
     return aten._unsafe_view(outer * inner, [math.prod(pair) for pair in zip(*shapes, strict=True)])
 
 
-@symbolic_route(aten.take_along_dim.default)
+@symbolic_override(aten.take_along_dim.default)
 def take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if dim is None or input.dim() != indices.dim() or indices.dtype is not torch.int64:
         return NotImplemented

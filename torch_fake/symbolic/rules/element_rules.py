@@ -11,8 +11,8 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean, BooleanAtom
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
+from torch_fake._torch.sympy_functions import FloorDiv, Max, Min
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, map_tensors, tensors_in
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator

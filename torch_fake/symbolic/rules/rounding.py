@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import SymInt
-
-from torch_fake.engine import patches
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
 
+@patch("torch:SymInt", "__round__", why="torch may ignore negative digits", way=ways.value)
 def _with_negative_digits(original: Callable[..., Any]) -> Callable[..., Any]:
     """Ties go to the even multiple, as for `int`."""
 
@@ -19,6 +18,3 @@ def _with_negative_digits(original: Callable[..., Any]) -> Callable[..., Any]:
         return (size + unit // 2 - 1 + size // unit % 2) // unit * unit
 
     return round_size
-
-
-patches.assign(SymInt, "__round__", _with_negative_digits)
