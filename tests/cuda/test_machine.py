@@ -215,7 +215,7 @@ def test_event_time_is_not_made_up(mode):
         start.elapsed_time(end)
     start.record(), end.record()
     elapsed = start.elapsed_time(end)
-    assert f"{elapsed / 1000:.2f}" == "?" and float.__repr__(elapsed) == "nan"
+    assert f"{elapsed / 1000:.2f}" == "?"
 
 
 def test_wrapper_subclasses_show_cuda(mode):

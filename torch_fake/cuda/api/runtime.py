@@ -92,7 +92,7 @@ def _sensor_reading(original: Original, device: Any = None) -> UnknownNumber:
     return UnknownNumber(int, f"torch.cuda.{original.__name__}, which asks the driver")
 
 
-@patch("torch.cuda", "_lazy_init", why="it would initialise real CUDA")
+@patch("torch.cuda", "_lazy_init", why="it would initialise real CUDA", way=ways.everywhere)
 def _lazy_init(original: Original) -> None:
     """If this returned to C++, that would take real CUDA to be initialised for the rest of the process."""
     if "_lazy_init" not in sys._getframe(2).f_code.co_names:
