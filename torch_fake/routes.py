@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torch_fake._torch.classes import OpOverloadPacket
 from torch_fake._torch.custom_ops import registered_fake_kernel
+from torch_fake._torch.decompositions import decomposition_table
 from torch_fake._torch.dispatcher import OpOverload, has_kernel
-from torch_fake._torch.inference import OpOverloadPacket, decomposition_table
 from torch_fake.costs.records import UNKNOWN, Cost, cost_of
 from torch_fake.cuda.overrides.registry import load_overrides
 from torch_fake.engine import overrides

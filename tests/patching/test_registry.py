@@ -150,14 +150,16 @@ def test_every_patch_has_a_reason(mode):
 def test_patched_functions_can_be_pickled_in_a_mode(mode):
     sites = [each.site() for each in registry.declared() if each.is_applied and each.name and not each.scope.needs_run]
     ways_of_functions = (ways.call, ways.everywhere, ways.answer, ways.torch_function, ways.torch_factory)
-    names = {(each.target) for each in registry.declared() if each.way in ways_of_functions}
+    names = {each.target for each in registry.declared() if each.way in ways_of_functions}
     functions = {
         name: getattr(site.owner, site.name)
         for site in sites
         if isinstance(site.owner, types.ModuleType) and (name := f"{site.owner.__name__}.{site.name}") in names
     }
     assert {"torch.load", "torch.cuda.device_count", "torch.tensor"} <= functions.keys()
-    functions |= {"from_numpy": torch.from_numpy, "script": torch.jit.script, "method": torch.Tensor.new_tensor}
+    functions |= {"from_numpy": torch.from_numpy, "method": torch.Tensor.new_tensor}
+    if hasattr(torch.jit, "script"):
+        functions["script"] = torch.jit.script
 
     def survives(function):
         try:

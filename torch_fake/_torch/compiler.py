@@ -86,7 +86,7 @@ SWITCHES: list[tuple[str, Callable[[], Any], Callable[[Any], Any] | None]] = [
 
 
 def interception(own_modes: int) -> str | None:
-    """What is watching this thread's operators, and would see a graph differently from the program."""
+    """The mode or transform on this thread, if any, that would see a graph's ops differ from the program's."""
     if _C._len_torch_dispatch_stack() > own_modes:
         return "a torch dispatch mode"
     if _C._len_torch_function_stack() and any(type(mode) is not DeviceContext for mode in function_modes()):

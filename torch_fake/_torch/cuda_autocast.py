@@ -64,7 +64,7 @@ class _Probe(Tensor):
 
 
 class _Inquiry(TorchDispatchMode):
-    """It takes the fake slot, where it also keeps torch from initialising CUDA for the probes."""
+    """A dispatch mode in the fake mode's slot, which keeps torch from initialising CUDA for the probe tensors."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,10 +11,10 @@ DispatchKey = _C.DispatchKey
 
 # The slot that stops CUDA's lazy initialisation, and that `make_fx` looks for.
 FAKE_SLOT = _C._TorchDispatchModeKey.FAKE
-# Unused by torch, above autocast and autograd, and switched on per thread.
+# For overrides: unused by torch, above autocast and autograd, and switched on per thread.
 ROUTING_KEY_NAME = "DeferredInit"
 ROUTING_KEY = _C._dispatch_key_parse(ROUTING_KEY_NAME)
-# Likewise, and above the routing key. On only while CUDA autocast is.
+# Likewise, and above the overrides' key. On only while CUDA autocast is.
 AUTOCAST_KEY_NAME = "TESTING_ONLY_GenericMode"
 AUTOCAST_KEY = _C._dispatch_key_parse(AUTOCAST_KEY_NAME)
 

@@ -3,18 +3,13 @@
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table as decomposition_table
-from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
-from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._prims_common import is_contiguous_for_memory_format_or_false as is_contiguous_for_memory_format_or_false
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.distributions import Distribution
 
 _C: Any = torch._C
 
-GeneratorBase = _C.Generator  # `torch.Generator` is a proxy in a mode
-# These add a guard, or a run-time assertion if the condition depends on data.
-check_symbolic = torch._check
+# Adds a guard, or a run-time assertion if the condition depends on data.
 check_symbolic_with = torch._check_with
 validate_sample = Distribution._validate_sample
 

@@ -1,14 +1,8 @@
 """Private names for subclasses of `Tensor`."""
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 is_torch_function_enabled = torch._C._is_torch_function_enabled
 NESTED_TENSOR_MODULE = "torch.nested._internal.nested_tensor"
-
-
-def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
-    """Looked up on each call, since a mode patches it."""
-    return Tensor._make_subclass(cls, data, requires_grad)

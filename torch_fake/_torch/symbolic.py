@@ -119,7 +119,7 @@ def _file_and_line(sloc: Any) -> tuple[str, int]:
 
 
 def bound_unbacked(size: SymInt, low: int, high: int | SymInt | None) -> None:
-    """These are facts about the op that made the size, so no run-time assertion is added."""
+    """Constrain an unbacked size's range. The op that made it guarantees this, so no run-time assertion is added."""
     env, symbol = size.node.shape_env, size.node.expr
     if isinstance(high, SymInt):
         env.axioms.update(dict(env.get_implications(sympy.Le(symbol, high.node.expr))))

@@ -37,16 +37,21 @@ def execute(args: argparse.Namespace) -> int:
 
     _print_table([("torch-fake", __version__, ""), *_versions()])
     print(f"\nFiles and network: {_guard()}")
+    print("\nImporting every installed module that has patches...", flush=True)
     for package, error in apply_every_patch().items():
         print(f"Not checked: {package} cannot be imported here ({error})")
     patched = [patch for patch in registry.declared() if patch.is_applied and not patch.problem]
     by_scope = Counter(patch.scope.value for patch in patched)
-    print(f"Patched: {len(patched)} targets ({'; '.join(f'{count} {scope}' for scope, count in by_scope.items())})")
+    print(f"Patched: {len(patched):,}{'' if args.patches else ' (--patches lists them, with their reasons)'}")
+    _print_table((scope, f"{count:>5,}", "") for scope, count in by_scope.most_common())
     if args.patches:
+        print()
         _print_table(sorted((patch.target, patch.scope.value, patch.why) for patch in patched))
     problems = unpatched(for_run=True)
     print(f"Missing: {len(problems) or 'none'}")
     _print_table(map(_describe, problems))
+    if problems:
+        print("Code that uses these may go wrong. Install a tested version of their package, or a newer torch-fake.")
     return FAILED if problems else FINE
 
 
@@ -67,7 +72,8 @@ def _versions() -> Iterator[tuple[str, str, str]]:
 def _guard() -> str:
     """Asked of another process, since no guard can be lifted."""
     asked = subprocess.run([sys.executable, "-c", _ASK_FOR_GUARD], capture_output=True, text=True)
-    return asked.stdout.strip() or f"`torch-fake run` cannot start here: {asked.stderr.strip().splitlines()[-1:]}"
+    reason = asked.stderr.strip().rpartition("\n")[2] or f"exit status {asked.returncode}"
+    return asked.stdout.strip() or f"`torch-fake run` cannot start here: {reason}"
 
 
 def apply_every_patch() -> dict[str, str]:
@@ -96,7 +102,7 @@ def apply_every_patch() -> dict[str, str]:
 
 
 def _describe(patch: Patch) -> tuple[str, str, str]:
-    return patch.target, str(patch.problem), f"patched because {patch.why}"
+    return patch.target, str(patch.problem), f"needed because {patch.why}"
 
 
 def _print_table(rows: Iterable[tuple[str, str, str]]) -> None:

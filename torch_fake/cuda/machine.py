@@ -35,7 +35,7 @@ class _PerThread(threading.local):
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
-        # From which autograd node on each set of streams was current.
+        # Each change of current streams, with autograd's sequence number at that point.
         self.switches: list[tuple[int, Streams]] = [(0, streams)]
         self.cast_weights: dict[int, tuple[Tensor, Tensor]] = {}  # autocast's cache
 
@@ -91,7 +91,7 @@ class Machine:
         self.engine.observers = (before, *others, after) if self.listeners else others
 
     def current_stream(self, device_index: int) -> Stream:
-        """This thread's. In backward, the one on which the running node's forward op ran."""
+        """Thread-local. In backward, it is the stream on which the running node's forward op ran."""
         thread = self.thread
         if thread.backward is not None:
             thread.backward.follow()

@@ -18,7 +18,7 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def uuid_of(card: int) -> uuid.UUID:
-    """They differ from the first digits on, since a card can be named by those."""
+    """A hash, since CUDA_VISIBLE_DEVICES may name a card by any unique prefix of its UUID."""
     return uuid.uuid5(uuid.NAMESPACE_OID, f"torch_fake card {card}")
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch_fake.patching.interrupts import Undo
 from torch_fake.patching.scopes import Scope
 
-# It appends a repeatable way to take the change back before it makes it, so that an interrupt strands nothing.
+# Appends an idempotent undo to the list before it makes its change, so that an interrupt leaves no patch behind.
 Installer = Callable[[list[Undo]], None]
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torch_fake._torch.classes import OpOverloadPacket
 from torch_fake._torch.custom_ops import registered_fake_kernel, set_ctx_getter
 from torch_fake._torch.dispatcher import OpOverload
-from torch_fake._torch.inference import OpOverloadPacket
 from torch_fake._torch.tensors import raw_storage, set_bits, set_geometry
 from torch_fake.engine.arguments import map_tensors, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain

@@ -1,4 +1,4 @@
-"""What a mode gains when it gets a shape environment."""
+"""Switches a mode to symbolic shape inference when it gets a shape environment."""
 
 import torch_fake.symbolic.rules.composites  # noqa: F401
 from torch_fake.engine.dispatch import Engine

@@ -78,7 +78,7 @@ class AllocatorConfig:
         return round_up(nbytes, MIN_BLOCK)
 
     def segment_size(self, block_size: int) -> int:
-        """What is asked of the driver when no cached block fits."""
+        """The size to cudaMalloc when no cached block fits."""
         if block_size <= MAX_SMALL_BLOCK:
             return SMALL_SEGMENT
         if block_size < MIN_OWN_SEGMENT:

@@ -8,7 +8,7 @@ from torch_fake.patching.registry import Function
 
 
 def binding(*names: str, why: str = "it would call the CUDA driver") -> Callable[[Function], Function]:
-    """One that this build is known to lack is supplied. Any other must exist, so that a rename is reported."""
+    """Patch these functions of `torch._C`. Each must exist unless this build is known to lack it."""
 
     def declare(function: Function) -> Function:
         for name in names:

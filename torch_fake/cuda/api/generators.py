@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fake._torch.classes import Generator as GeneratorBase
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake._torch.inference import GeneratorBase
 from torch_fake.cuda.api.bindings import binding
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.inference.outcomes import Call

@@ -1,4 +1,4 @@
-"""CUDA graphs. Capture gives every shape, and a replay changes only values, so all that a graph writes is unknown."""
+"""CUDA graphs. Capture gives every shape, and a replay changes only values, which become unknown."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ class VirtualGraph:
         """There is nothing to prepare."""
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """What a graph draws is unknown in any case."""
+        """A no-op, since a replay's random numbers are unknown in any case."""
 
 
 _needs_driver = functools.partial(patch, why="real graph capture needs the driver")

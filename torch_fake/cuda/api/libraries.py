@@ -1,4 +1,4 @@
-"""What programs learn of the CUDA build and its libraries: versions, cuDNN, the order of attention backends, NVTX."""
+"""Queries about the CUDA build and its libraries: versions, cuDNN, the order of attention backends, NVTX."""
 
 from __future__ import annotations
 

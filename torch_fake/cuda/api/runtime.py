@@ -94,7 +94,7 @@ def _sensor_reading(original: Original, device: Any = None) -> UnknownNumber:
 
 @patch("torch.cuda", "_lazy_init", why="it would initialise real CUDA", way=ways.everywhere)
 def _lazy_init(original: Original) -> None:
-    """If this returned to C++, that would take real CUDA to be initialised for the rest of the process."""
+    """A call from C++ is refused, since on return C++ would mark real CUDA as initialised for the whole process."""
     if "_lazy_init" not in sys._getframe(2).f_code.co_names:
         refuse_driver_call("torch's C++ code began to initialise CUDA")
     if not start_driver():
@@ -217,7 +217,7 @@ def synchronize(index: int | None = None) -> None:
 
 @binding("_cuda_sleep", "_cuda_ipc_collect")
 def nothing_to_do(*args: Any) -> None:
-    """These change only how long things take, or tidy up after other processes."""
+    """No-ops: a busy-wait kernel, and garbage collection of CUDA IPC memory."""
 
 
 class _SyncDebugger(Listener):

@@ -1,4 +1,4 @@
-"""Hiding the carrier where C++ hands a device to Python, and using it where Python hands one to C++."""
+"""Translates between `cuda:N`, which Python sees, and the carrier device `meta:N`, which C++ sees."""
 
 import functools
 import re

@@ -34,7 +34,7 @@ _MIB = 2**20
 
 
 def assumed_context_bytes(preset: GpuPreset) -> int:
-    """What the driver and libraries hold outside the allocator. It grows with the threads that the card can run."""
+    """The CUDA context's memory, outside the allocator. It grows with the card's resident threads."""
     threads = preset.multi_processor_count * preset.max_threads_per_multi_processor
     return threads * _CONTEXT_BYTES_PER_THREAD // _MIB * _MIB
 

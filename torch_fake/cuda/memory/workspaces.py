@@ -21,7 +21,7 @@ class Workspace:
 
 
 class Workspaces:
-    """One for each thread, device and stream that has multiplied matrices."""
+    """cuBLAS workspaces: one for each thread, device and stream that has multiplied matrices."""
 
     def __init__(self, preset: GpuPreset) -> None:
         self._default = preset.generation.cublas_workspace_bytes

@@ -1,6 +1,6 @@
 """Decisions that C++ makes by device, made here instead, above autograd, on a dispatch key of our own.
 
-Only the few below are always there. This folder's other files are loaded with the first tensor on a GPU.
+Only the overrides of `to` are always registered. This folder's other files are loaded with the first tensor on a GPU.
 """
 
 import functools

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
+from torch_fake._torch.classes import Generator as GeneratorBase
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
-from torch_fake._torch.inference import GeneratorBase
 from torch_fake._torch.structured import takes_numbers_as_tensors
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, tensors_in
 from torch_fake.engine.inference.outcomes import Call

@@ -29,7 +29,7 @@ _ORIGIN = Origin("a sparse op")
 
 @dataclass(frozen=True)
 class Structure:
-    """All that is known without the number of stored values."""
+    """A sparse tensor's metadata, apart from nnz."""
 
     layout: torch.layout
     shape: tuple[Size, ...]

@@ -94,7 +94,7 @@ def _output_shape(input: Tensor, weight: Tensor, window: _Window) -> tuple[Size,
 
 
 def _as_images(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """One dimension runs as two."""
+    """A 1d convolution runs as a 2d one."""
     return (packed(input).unsqueeze(2), weight.unsqueeze(2)) if input.dim() == 3 else (input, weight)
 
 

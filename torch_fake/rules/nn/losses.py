@@ -125,7 +125,7 @@ def multilabel_margin_loss(call: Call, input: Tensor, target: Tensor, reduction:
 
 
 def _reduced_in_place(losses: Tensor, reduction: int) -> Tensor:
-    """These kernels shrink their unreduced result to one number, which keeps all of the storage."""
+    """These kernels resize the unreduced loss to a scalar, which keeps the whole storage."""
     if reduction == _NO_REDUCTION:
         return losses
     return empty((), losses.dtype) if is_empty(losses) else losses.as_strided((), ())

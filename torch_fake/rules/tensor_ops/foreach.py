@@ -37,7 +37,7 @@ def foreach(call: Call, *args: Any, **kwargs: Any) -> Any:
     aten._foreach_addcdiv_.Tensor,
 )  # fmt: skip
 def with_tensor_of_scalars(call: Call, tensors: list[Tensor], first: Any, second: Any, scalars: Tensor) -> Any:
-    """Its kernel reads the scalars, and only their kind matters."""
+    """The kernel reads the tensor of scalars on the host, but only their dtype affects the result's metadata."""
     if call.device_of(scalars).type != "cpu" or scalars.shape != (len(tensors),) or not scalars.is_contiguous():
         raise RuntimeError(f"Expected scalars to be a contiguous 1D tensor of length {len(tensors)} on the CPU")
     numbers = [number_like(scalars)] * len(tensors)

@@ -23,7 +23,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
     kernels_of("tril", "triu", "isin", "renorm"),
 )
 def checked_by_cpp(call: Call, *args: Any, **kwargs: Any) -> Any:
-    """These have their own C++ for shapes. Only what their kernels refuse is missing."""
+    """These ops have C++ meta kernels, which lack only the real kernels' argument checks."""
     result = call.default(*args, **kwargs)
     kernel_dtypes(call, args, kwargs)
     return result

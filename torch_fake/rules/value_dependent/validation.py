@@ -100,7 +100,7 @@ def _run_expecting(answers: Sequence[bool], func: Any, *args: Any, **kwargs: Any
 
 @route(aten.cov.default)
 def covariance(func: Any, input: Tensor, **options: Any) -> Any:
-    """It asks whether each kind of weight is non-negative, their sum not zero, and the degrees of freedom too few."""
+    """C++ checks that the weights are non-negative, that their sum is not zero, and the degrees of freedom."""
     weights = [value for value in options.values() if isinstance(value, Tensor)]
     answers = [True for weight in weights if not is_empty(weight)] + [True] * bool(weights) + [False]
     return _run_expecting(answers, func, input, **options)
@@ -108,7 +108,7 @@ def covariance(func: Any, input: Tensor, **options: Any) -> Any:
 
 @route(aten.istft.default)
 def inverse_stft(func: Any, *args: Any) -> Any:
-    """It asks whether the overlapping windows leave a gap."""
+    """The C++ composite checks the window's overlap-add for zeros (the NOLA condition)."""
     return _run_expecting([False], func, *args)
 
 

@@ -93,7 +93,7 @@ def _refuse(call: Call, condition: _Condition, fault: str) -> None:
 
 
 def _kernels_error(call: Call, condition: _Condition) -> type[Exception] | None:
-    """Its class differs by op, path and version. A kernel with nothing to do raises none."""
+    """The real kernel's error, whose class differs by op, path and version. On empty input there is none."""
 
     def stray(index: Tensor) -> Miniature:
         return miniature(index, 1 << 20)

@@ -1,1 +1,1 @@
-"""Where torch treats a subclass, a tensor with no memory or a symbol in its own way."""
+"""Workarounds for torch's special cases for tensor subclasses, tensors with no memory and symbolic sizes."""

@@ -1,4 +1,4 @@
-"""Where torch's C++ takes another way for a tensor subclass than for a plain tensor, and the difference shows."""
+"""Overrides of ops whose C++ branches on `isTensorSubclassLike`, and so differs for a fake."""
 
 from collections.abc import Sequence
 from typing import Any

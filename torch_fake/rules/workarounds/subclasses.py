@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fake._torch.subclasses import DisableTorchFunctionSubclass, is_torch_function_enabled, make_subclass
+from torch_fake._torch.classes import make_subclass
+from torch_fake._torch.subclasses import DisableTorchFunctionSubclass, is_torch_function_enabled
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.inference import check_symbolic
+from torch_fake._torch.classes import check_symbolic
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import check, rule

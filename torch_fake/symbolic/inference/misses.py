@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch_fake._torch.inference import decomposition_table, enable_python_dispatcher
+from torch_fake._torch.decompositions import decomposition_table, enable_python_dispatcher
 from torch_fake._torch.symbolic import is_suppressed
 from torch_fake.engine.arguments import map_instances
 from torch_fake.engine.inference.outcomes import Call, Outcome, infer

@@ -164,7 +164,7 @@ class Proof:
 
 
 def _solutions(difference: Any, symbols: list[Any]) -> list[Case] | None:
-    """Where a polynomial is zero, if that can be said by giving one symbol in terms of the others."""
+    """A polynomial's roots, if each can be written as one symbol in terms of the others."""
     for symbol in symbols:
         slope = sympy.diff(difference, symbol)
         if slope.is_Integer and slope != 0:

@@ -96,7 +96,7 @@ def written_in_python(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @symbolic_override(aten.cov.default, aten.combinations.default, aten.istft.default)
 def with_plain_sizes(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """These raise on symbols. They get numbers, under guards."""
+    """These ops refuse symbolic sizes, so the sizes are specialised, with guards."""
 
     def plain(tensor: Tensor) -> Tensor:
         for size in (*tensor.stride(), tensor.storage_offset()):
