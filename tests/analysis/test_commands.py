@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import torch_fake
 from torch_fake.cli import main
-from torch_fake.cli.inspect_trials import largest_batch
+from torch_fake.planner.trials import largest_batch
 
 GIB = 2**30
 LLAMA = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from capped import within_caps
 
-import torch_fake.cli.inspect_trials
+import torch_fake.planner.trials
 import torch_fake.runner.session  # noqa: F401  (loaded once, and not by each child)
 from torch_fake.cli import main
 

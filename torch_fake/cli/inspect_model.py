@@ -6,11 +6,13 @@ import argparse
 import math
 import sys
 import traceback
+from dataclasses import fields, replace
 from typing import Any
 
 from torch_fake.cli.exit_codes import BAD_USAGE, FAILED
 from torch_fake.cli.options import MOST_RANKS, add_assume_option, add_gpu_option, positive
 from torch_fake.cli.run_report import add_report_arguments, deliver
+from torch_fake.planner.configuration import Configuration
 
 SUMMARY = "Show a model's layers, memory and step time on a virtual GPU. Only its config is downloaded."
 
@@ -74,18 +76,20 @@ def execute(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from torch_fake.analysis.reports.terminal import print_rows
-    from torch_fake.cli.inspect_sources import BadModel, open_source
     from torch_fake.cli.inspect_table import layer_table
-    from torch_fake.cli.inspect_trials import LARGEST_BATCH, largest_batch, run_trial
+    from torch_fake.planner.sources import BadModel, open_source
+    from torch_fake.planner.trials import LARGEST_BATCH, largest_batch, run_trial
 
     try:
         _check_options(args)
     except ValueError as error:
         return _refuse(error)
     try:
-        source = open_source(args)
-        most = largest_batch(lambda batch: run_trial(source, args, batch).report) if args.max_batch else None
-        trial = run_trial(source, args, most or args.batch, args.trace)
+        setup, most = _configuration(args), None
+        source = open_source(setup)
+        if args.max_batch:
+            most = largest_batch(lambda batch: run_trial(source, replace(setup, batch=batch)).report)
+        trial = run_trial(source, replace(setup, batch=most or setup.batch), args.trace)
     except BadModel as error:
         return _refuse(error)
     except Exception:
@@ -102,6 +106,11 @@ def execute(args: argparse.Namespace) -> int:
         limits = {0: "No batch fits.", LARGEST_BATCH: f"A batch of {most} fits, and the search goes no higher."}
         console.print(limits.get(most, f"The largest batch that fits is {most}."), style="bold")
     return status
+
+
+def _configuration(args: argparse.Namespace) -> Configuration:
+    options = vars(args) | {"assume": tuple(args.assume), "context_bytes": args.context_mib}  # parsed into bytes
+    return Configuration(**{field.name: options[field.name] for field in fields(Configuration)})
 
 
 def _check_options(args: argparse.Namespace) -> None:

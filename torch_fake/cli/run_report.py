@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from torch_fake.analysis.reports.report import Report
-    from torch_fake.mode import FakeTensorMode
     from torch_fake.runner.session import Session
 
 
@@ -53,18 +52,14 @@ def _mebibytes(text: str) -> int:
     return whole(text) << 20
 
 
-def configure_memory(mode: FakeTensorMode, args: argparse.Namespace, *, raise_when_full: bool = False) -> None:
-    mode.memory.raise_when_full = raise_when_full
-    if args.context_mib is not None:
-        mode.memory.context_bytes = args.context_mib
-
-
 def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int]:
     """Start the profile. Gives what reports it after the script, however that ended, and gives an exit status."""
     from torch_fake.analysis.profiling import Profile
     from torch_fake.sandbox.kept import draft_of
 
-    configure_memory(session.mode, args, raise_when_full=args.raise_oom)
+    session.mode.memory.raise_when_full = args.raise_oom
+    if args.context_mib is not None:
+        session.mode.memory.context_bytes = args.context_mib
     drafts = {path: Path(draft_of(session.sandbox, str(path))) for path in files_named(args)}
     profile = session.scope.enter_context(Profile(session.mode, trace=drafts.get(args.trace)).recording())
 

@@ -1,8 +1,7 @@
-"""One profiled run of a model for `inspect`, and the search for the largest batch."""
+"""One profiled run of a model, and the search for the largest batch."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -15,13 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_fake.analysis.profiling import profile
 from torch_fake.analysis.reports.report import Report
-from torch_fake.cli.inspect_sources import BadModel, Inputs, Source, is_from_transformers
-from torch_fake.cli.inspect_usage import noting_unused_parameters
-from torch_fake.cli.run_report import configure_memory
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.diagnostics.errors import describe_type
 from torch_fake.engine.values.finiteness import assume_healthy
 from torch_fake.mode import FakeTensorMode
+from torch_fake.planner.configuration import Configuration
+from torch_fake.planner.sources import BadModel, Inputs, Source, is_from_transformers
+from torch_fake.planner.unused_parameters import noting_unused_parameters
 
 LARGEST_BATCH = 1 << 24
 _TRAINING_STEPS = 2  # the second holds the optimizer's state during forward, as all later ones do
@@ -41,25 +40,27 @@ class Trial(NamedTuple):
     settings: dict[str, str]
 
 
-def run_trial(source: Source, args: argparse.Namespace, batch: int | None, trace: Path | None = None) -> Trial:
-    mode = FakeTensorMode(gpu=args.gpu, gpu_count=1, allow_non_fake_inputs=True)
-    configure_memory(mode, args)
+def run_trial(source: Source, setup: Configuration, trace: Path | None = None) -> Trial:
+    mode = FakeTensorMode(gpu=setup.gpu, gpu_count=1, allow_non_fake_inputs=True)
+    mode.memory.raise_when_full = False
+    if setup.context_bytes is not None:
+        mode.memory.context_bytes = setup.context_bytes
     assume_healthy(mode)
-    for assumption in args.assume:
+    for assumption in setup.assume:
         mode.assume(assumption)
-    with mode, _ranks(args.shard):
-        model, make_inputs = source.build(batch, mode.notes)
-        if args.checkpointing:
+    with mode, _ranks(setup.shard):
+        model, make_inputs = source.build(setup.batch, mode.notes)
+        if setup.checkpointing:
             _use_checkpointing(model)
-        if args.shard > 1:
-            _shard(model, args.shard)
-        model.cuda().train(args.train)
+        if setup.shard > 1:
+            _shard(model, setup.shard)
+        model.cuda().train(setup.train)
         inputs = make_inputs()
         with profile(mode, trace=trace) as recording, noting_unused_parameters(model, mode.notes):
-            passes = _train(model, inputs, args) if args.train else _infer(model, inputs, args)
-        if not args.train and is_from_transformers(model) and model.can_generate():  # type: ignore[operator]
+            passes = _train(model, inputs, setup) if setup.train else _infer(model, inputs, setup)
+        if not setup.train and is_from_transformers(model) and model.can_generate():  # type: ignore[operator]
             mode.notes.add("Unseen: generation. This is one forward pass; the KV cache grows with each further token.")
-        return Trial(recording.report(), passes, _settings(model, inputs, args))
+        return Trial(recording.report(), passes, _settings(model, inputs, setup))
 
 
 @contextlib.contextmanager
@@ -107,27 +108,27 @@ def _use_checkpointing(model: Any) -> None:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
-def _forward(model: nn.Module, inputs: Inputs, args: argparse.Namespace) -> Any:
-    with torch.autocast("cuda", getattr(torch, args.autocast)) if args.autocast else contextlib.nullcontext():
+def _forward(model: nn.Module, inputs: Inputs, setup: Configuration) -> Any:
+    with torch.autocast("cuda", getattr(torch, setup.autocast)) if setup.autocast else contextlib.nullcontext():
         return model(*inputs.args, **inputs.kwargs)
 
 
-def _infer(model: nn.Module, inputs: Inputs, args: argparse.Namespace) -> int:
+def _infer(model: nn.Module, inputs: Inputs, setup: Configuration) -> int:
     with torch.no_grad():
-        _forward(model, inputs, args)
+        _forward(model, inputs, setup)
     return 1
 
 
-def _train(model: nn.Module, inputs: Inputs, args: argparse.Namespace) -> int:
+def _train(model: nn.Module, inputs: Inputs, setup: Configuration) -> int:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise BadModel("the model has no parameter to train: pass --inference")
-    if args.optimizer == "none":
-        _loss_of(_forward(model, inputs, args)).backward()
+    if setup.optimizer == "none":
+        _loss_of(_forward(model, inputs, setup)).backward()
         return 1
-    optimizer = _OPTIMIZERS[args.optimizer](trained)
+    optimizer = _OPTIMIZERS[setup.optimizer](trained)
     for _ in range(_TRAINING_STEPS):
-        _loss_of(_forward(model, inputs, args)).backward()
+        _loss_of(_forward(model, inputs, setup)).backward()
         optimizer.step()
         optimizer.zero_grad()
     return _TRAINING_STEPS
@@ -144,16 +145,16 @@ def _loss_of(output: Any) -> Tensor:
     return functools.reduce(torch.add, sums)
 
 
-def _settings(model: nn.Module, inputs: Inputs, args: argparse.Namespace) -> dict[str, str]:
+def _settings(model: nn.Module, inputs: Inputs, setup: Configuration) -> dict[str, str]:
     parameters = list(model.parameters())
     elements = sum(parameter.numel() for parameter in parameters)
     dtypes = "/".join(sorted({str(parameter.dtype).removeprefix("torch.") for parameter in parameters}))
     named = [*(("", value) for value in inputs.args), *((f"{name}=", value) for name, value in inputs.kwargs.items())]
     step = (
-        f"training with {args.optimizer.replace('none', 'no optimizer')}" if args.train else "inference",
-        args.autocast and f"autocast to {args.autocast}",
-        args.checkpointing and args.train and "checkpointing",
-        args.shard > 1 and f"one of {args.shard} FSDP ranks",
+        f"training with {setup.optimizer.replace('none', 'no optimizer')}" if setup.train else "inference",
+        setup.autocast and f"autocast to {setup.autocast}",
+        setup.checkpointing and setup.train and "checkpointing",
+        setup.shard > 1 and f"one of {setup.shard} FSDP ranks",
     )
     return {
         "Model": f"{type(model).__name__}, {elements:,} parameters in {dtypes or 'all'}",

@@ -1,8 +1,7 @@
-"""Where `inspect` gets a model and its inputs: from a config of transformers, or from the user's function."""
+"""Where a model and its inputs come from: a config of transformers, or the user's function."""
 
 from __future__ import annotations
 
-import argparse
 import copy
 import inspect
 import json
@@ -17,10 +16,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from torch_fake.cli.inspect_images import ImageInput, find_image_input
 from torch_fake.engine.arguments import map_tensors
 from torch_fake.engine.diagnostics.notes import Notes
 from torch_fake.engine.parts.values import is_small
+from torch_fake.planner.configuration import Configuration
+from torch_fake.planner.images import ImageInput, find_image_input
 
 _LONGEST_DEFAULT, _IMAGE_SIDE, _SAMPLES = 2048, 224, 160_000  # ten seconds of sound at 16 kHz
 _LABEL_PER_TOKEN = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration", "TokenClassification")
@@ -49,11 +49,11 @@ class Source(Protocol):
         """The model on the default device, and what makes its inputs on the GPU."""
 
 
-def open_source(args: argparse.Namespace) -> Source:
-    if args.model.endswith(".py"):
-        raise BadModel(f"name a function, as in {args.model}:build, or run the whole script with torch-fake run")
-    is_callable = ":" in args.model and not os.path.exists(args.model)
-    return CallableSource(args) if is_callable else ConfigSource(args)
+def open_source(setup: Configuration) -> Source:
+    if setup.model.endswith(".py"):
+        raise BadModel(f"name a function, as in {setup.model}:build, or run the whole script with torch-fake run")
+    is_callable = ":" in setup.model and not os.path.exists(setup.model)
+    return CallableSource(setup) if is_callable else ConfigSource(setup)
 
 
 def is_from_transformers(model: nn.Module) -> bool:
@@ -61,19 +61,19 @@ def is_from_transformers(model: nn.Module) -> bool:
 
 
 class ConfigSource:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, setup: Configuration) -> None:
         try:
             import transformers
         except ImportError:
             raise BadModel("a name or a config needs transformers: pip install transformers") from None
-        self.args, self.transformers = args, transformers
+        self.setup, self.transformers = setup, transformers
         self.config = self._read_config()
         if getattr(self.config, "use_pretrained_backbone", False):
             self.config.use_pretrained_backbone = False  # or its weights are downloaded
         self.make = self._constructor()
 
     def _read_config(self) -> Any:
-        name, auto = self.args.model, self.transformers.AutoConfig
+        name, auto = self.setup.model, self.transformers.AutoConfig
         path = Path(name, "config.json") if os.path.isdir(name) else Path(name)
         if not path.is_file() and (os.path.isdir(name) or name.endswith(".json") or name.startswith((".", os.sep))):
             raise BadModel(f"there is no file {path}")
@@ -83,9 +83,9 @@ class ConfigSource:
                 kind = settings.get("model_type") if isinstance(settings, dict) else None
                 if kind is None:
                     raise ValueError("it has no model_type")
-                if kind in self.transformers.CONFIG_MAPPING and not self.args.trust_remote_code:
+                if kind in self.transformers.CONFIG_MAPPING and not self.setup.trust_remote_code:
                     return self.transformers.CONFIG_MAPPING[kind].from_dict(settings)
-            return auto.from_pretrained(name, trust_remote_code=self.args.trust_remote_code)
+            return auto.from_pretrained(name, trust_remote_code=self.setup.trust_remote_code)
         except Exception as error:  # the hub's client and each config's validation have classes of their own
             if "trust_remote_code" in str(error):
                 raise BadModel(f"{name} needs Python code of its own. Pass --trust-remote-code to run it.") from None
@@ -94,7 +94,7 @@ class ConfigSource:
 
     def _constructor(self) -> Callable[..., nn.Module]:
         library, config = self.transformers, self.config
-        remote = getattr(config, "auto_map", None) if self.args.trust_remote_code else None
+        remote = getattr(config, "auto_map", None) if self.setup.trust_remote_code else None
         for name in () if remote else config.architectures or ():
             named = getattr(library, name, None)
             if isinstance(named, type) and issubclass(named, library.PreTrainedModel):
@@ -105,16 +105,16 @@ class ConfigSource:
         return lambda config, **options: auto.from_config(config, trust_remote_code=bool(remote), **options)
 
     def build(self, batch: int | None, notes: Notes) -> tuple[nn.Module, Callable[[], Inputs]]:
-        dtype = getattr(torch, self.args.dtype) if self.args.dtype else self.config.dtype or torch.float32
+        dtype = getattr(torch, self.setup.dtype) if self.setup.dtype else self.config.dtype or torch.float32
         # A config can name a kernel on the hub for either of these, and that would be remote code.
-        kernels = {"attn_implementation": self.args.attention, "experts_implementation": None}
+        kernels = {"attn_implementation": self.setup.attention, "experts_implementation": None}
         model = self.make(copy.deepcopy(self.config), dtype=dtype, **kernels)
         self._note_other_class(model, notes)
-        return model, _prepare_for_transformers(model, self.args, batch or 1, notes)
+        return model, _prepare_for_transformers(model, self.setup, batch or 1, notes)
 
     def _note_other_class(self, model: nn.Module, notes: Notes) -> None:
         built, named = type(model).__name__, self.config.architectures or []
-        own_code = {} if self.args.trust_remote_code else getattr(self.config, "auto_map", None) or {}
+        own_code = {} if self.setup.trust_remote_code else getattr(self.config, "auto_map", None) or {}
         if own := [name for auto, name in own_code.items() if auto.startswith("AutoModel")]:
             notes.add(
                 f"Unseen: the config's own class {own[0]}. These figures are for transformers' {built}, which may "
@@ -127,32 +127,32 @@ class ConfigSource:
 class CallableSource:
     """The function returns a module, or a module and its inputs. It gets `batch` and `sequence` if it takes them."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        place, _, name = args.model.rpartition(":")
+    def __init__(self, setup: Configuration) -> None:
+        self.setup = setup
+        place, _, name = setup.model.rpartition(":")
         is_file = place.endswith(".py")
         sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
-        self._find = (lambda: runpy.run_path(place)[name]) if is_file else (lambda: pkgutil.resolve_name(args.model))
+        self._find = (lambda: runpy.run_path(place)[name]) if is_file else (lambda: pkgutil.resolve_name(setup.model))
         self._function: Any = None
 
     def build(self, batch: int | None, notes: Notes) -> tuple[nn.Module, Callable[[], Inputs]]:
         function = self._load()
-        offered = {"batch": batch, "sequence": self.args.sequence}
+        offered = {"batch": batch, "sequence": self.setup.sequence}
         accepted = inspect.signature(function).parameters
         required = {name for name in offered if name in accepted and accepted[name].default is inspect.Parameter.empty}
         offered |= {name: offered[name] or {"batch": 1, "sequence": _LONGEST_DEFAULT}[name] for name in required}
         made = function(**{name: value for name, value in offered.items() if value and name in accepted})
         model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         if not isinstance(model, nn.Module):
-            raise BadModel(f"{self.args.model} returned {type(model).__name__}, not a module or (module, inputs)")
-        if self.args.dtype:
-            model.to(getattr(torch, self.args.dtype))
+            raise BadModel(f"{self.setup.model} returned {type(model).__name__}, not a module or (module, inputs)")
+        if self.setup.dtype:
+            model.to(getattr(torch, self.setup.dtype))
         if example is None and is_from_transformers(model):
-            return model, _prepare_for_transformers(model, self.args, batch or 1, notes)
+            return model, _prepare_for_transformers(model, self.setup, batch or 1, notes)
         if example is None:
-            return model, lambda: _inputs_for_first_layer(model, self.args, batch or 1)
+            return model, lambda: _inputs_for_first_layer(model, self.setup, batch or 1)
         rows = None if "batch" in accepted else batch
-        return model, lambda: _like_example(example, rows, _float_dtype(model) if self.args.dtype else None)
+        return model, lambda: _like_example(example, rows, _float_dtype(model) if self.setup.dtype else None)
 
     def _load(self) -> Any:
         """Inside the mode, since a module may make tensors as it is imported."""
@@ -160,11 +160,11 @@ class CallableSource:
             try:
                 self._function = self._find()
             except (ImportError, AttributeError, KeyError, ValueError, OSError) as error:
-                raise BadModel(f"cannot load {self.args.model}: {type(error).__name__}: {error}") from None
+                raise BadModel(f"cannot load {self.setup.model}: {type(error).__name__}: {error}") from None
         if isinstance(self._function, nn.Module):
             return lambda: copy.deepcopy(self._function)
         if not callable(self._function):
-            raise BadModel(f"{self.args.model} is not a function or a class")
+            raise BadModel(f"{self.setup.model} is not a function or a class")
         return self._function
 
 
@@ -190,14 +190,14 @@ def _floats(model: nn.Module, batch: int, shape: tuple[int, ...]) -> Tensor:
     return torch.randn(batch, *shape, dtype=_float_dtype(model), device="cuda")
 
 
-def _inputs_for_first_layer(model: nn.Module, args: argparse.Namespace, batch: int) -> Inputs:
+def _inputs_for_first_layer(model: nn.Module, setup: Configuration, batch: int) -> Inputs:
     first = next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
-    if args.input_shape:
-        shape = args.input_shape
+    if setup.input_shape:
+        shape = setup.input_shape
     elif isinstance(first, nn.Embedding):
-        return Inputs((torch.randint(first.num_embeddings, (batch, args.sequence or 512), device="cuda"),), {})
+        return Inputs((torch.randint(first.num_embeddings, (batch, setup.sequence or 512), device="cuda"),), {})
     elif isinstance(first, nn.Linear):
-        shape = (args.sequence, first.in_features) if args.sequence else (first.in_features,)
+        shape = (setup.sequence, first.in_features) if setup.sequence else (first.in_features,)
     elif isinstance(first, _CONVOLUTIONS):
         shape = (first.in_channels, *[_IMAGE_SIDE] * len(first.kernel_size))
     else:
@@ -205,14 +205,14 @@ def _inputs_for_first_layer(model: nn.Module, args: argparse.Namespace, batch: i
     return Inputs((_floats(model, batch, shape),), {})
 
 
-def _prepare_for_transformers(model: Any, args: argparse.Namespace, batch: int, notes: Notes) -> Callable[[], Inputs]:
-    image = find_image_input(model, args.input_shape) if model.main_input_name == "input_ids" else None
+def _prepare_for_transformers(model: Any, setup: Configuration, batch: int, notes: Notes) -> Callable[[], Inputs]:
+    image = find_image_input(model, setup.input_shape) if model.main_input_name == "input_ids" else None
     accepted = inspect.signature(model.forward).parameters
     if getattr(model.config, "quantization_config", None):
         notes.add("The config's quantization is not applied: these figures are for unquantized weights.")
 
     def make() -> Inputs:
-        inputs = _transformers_inputs(model, args, batch, image, notes)
+        inputs = _transformers_inputs(model, setup, batch, image, notes)
         taken = {kind: names for kind, names in _MODALITIES.items() if accepted.keys() & names}
         if missing := [kind for kind, names in taken.items() if not inputs.kwargs.keys() & names]:
             notes.add(
@@ -225,15 +225,15 @@ def _prepare_for_transformers(model: Any, args: argparse.Namespace, batch: int, 
 
 
 def _transformers_inputs(
-    model: Any, args: argparse.Namespace, batch: int, image: ImageInput | None, notes: Notes
+    model: Any, setup: Configuration, batch: int, image: ImageInput | None, notes: Notes
 ) -> Inputs:
     config, kind, accepted = model.config, type(model).__name__, inspect.signature(model.forward).parameters
     text, main = config.get_text_config(), model.main_input_name
     limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     limit = next(filter(None, limits), 512)
     limit -= 2 * ("roberta" in config.model_type)  # their positions start after the padding index
-    length = args.sequence or min(limit, _LONGEST_DEFAULT)
-    if image is not None and not args.sequence and length <= image.tokens:
+    length = setup.sequence or min(limit, _LONGEST_DEFAULT)
+    if image is not None and not setup.sequence and length <= image.tokens:
         length += image.tokens
 
     def tokens() -> Tensor:
@@ -245,18 +245,18 @@ def _transformers_inputs(
     if main == "input_ids":
         inputs[main] = tokens()
     else:
-        inputs[main] = _floats(model, batch, args.input_shape or _example_shape(config, main))
+        inputs[main] = _floats(model, batch, setup.input_shape or _example_shape(config, main))
     if main == "input_ids" and "return_loss" in accepted and hasattr(config, "vision_config"):  # CLIP and its kin
-        inputs["pixel_values"] = _floats(model, batch, args.input_shape or _example_shape(config, "pixel_values"))
+        inputs["pixel_values"] = _floats(model, batch, setup.input_shape or _example_shape(config, "pixel_values"))
     if image is not None and image.tokens <= length and is_small(batch * length):  # the model must read the tokens
         image.add_to(inputs, accepted)
     elif image is not None:
         notes.add(
             f"An image takes {image.tokens:,} of the --sequence, and a batch with images has at most 2**24 tokens."
         )
-    if args.train and "labels" in accepted and kind.endswith(_LABEL_PER_TOKEN):
+    if setup.train and "labels" in accepted and kind.endswith(_LABEL_PER_TOKEN):
         inputs["labels"] = torch.zeros(batch, length, dtype=torch.long, device="cuda")
-    elif args.train and "labels" in accepted and kind.endswith(_LABEL_PER_EXAMPLE):
+    elif setup.train and "labels" in accepted and kind.endswith(_LABEL_PER_EXAMPLE):
         inputs["labels"] = torch.zeros(batch, dtype=torch.long, device="cuda")
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = tokens()
@@ -264,7 +264,7 @@ def _transformers_inputs(
         inputs[main].fill_(int(text.eos_token_id == 0))[:, -1] = text.eos_token_id
     if main == "input_ids" and "attention_mask" in accepted and not is_small(batch * length):
         inputs["attention_mask"] = torch.ones_like(inputs[main])  # or it reads the positions, too many to be known
-    if args.train and "use_cache" in accepted:
+    if setup.train and "use_cache" in accepted:
         inputs["use_cache"] = False
     return Inputs((), inputs)
 
