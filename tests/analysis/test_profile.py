@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fake
 from torch_fake import FakeTensorMode
-from torch_fake.analysis.log.ledger import Entry, Ledger
+from torch_fake.analysis.log.ledger import Allocation, Ledger
 from torch_fake.traces import check_trace
 
 MIB, GIB = 2**20, 2**30
@@ -101,7 +101,7 @@ def test_the_ledger_agrees_with_keeping_every_state(changes):
             ledger.remove(key)
         else:
             live[key] = nbytes
-            ledger.add(key, Entry(nbytes, nbytes, None, 0, None))
+            ledger.add(key, Allocation(nbytes, nbytes, None, 0, None))
         states.append(sorted(live.values()))
     assert sorted(entry.nbytes for entry in ledger.at_peak()) == max(states, key=sum)
     assert max(point.total for point in ledger.timeline()) == ledger.peak
@@ -110,7 +110,7 @@ def test_the_ledger_agrees_with_keeping_every_state(changes):
 def test_a_long_timeline_keeps_its_peak_and_its_length():
     ledger = Ledger()
     for index in range(20_000):
-        ledger.add(index, Entry(9 if index == 7777 else 1, 1, None, 0, None))
+        ledger.add(index, Allocation(9 if index == 7777 else 1, 1, None, 0, None))
         ledger.remove(index)
     points = ledger.timeline()
     assert 500 < len(points) <= 1024 and [point.total for point in points].count(9) == 1

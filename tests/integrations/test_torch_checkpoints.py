@@ -230,9 +230,10 @@ def test_saved_fakes_do_not_load_outside_a_mode():
 
 
 def test_another_format_version_is_refused(mode, monkeypatch):
-    data = pickle.dumps(torch.ones(2))
-    monkeypatch.setattr(pickling, "FORMAT_VERSION", 2)
-    with pytest.raises(FakeTensorError, match="saved in format 1"):
+    with monkeypatch.context() as newer:
+        newer.setattr(pickling, "FORMAT_VERSION", 99)
+        data = pickle.dumps(torch.ones(2))
+    with pytest.raises(FakeTensorError, match="saved in format 99"):
         pickle.loads(data)
 
 

@@ -24,7 +24,7 @@ from torch_fake.compiler.graph.switches import first_difference, read_switches
 from torch_fake.compiler.jit import submodules
 from torch_fake.compiler.jit.backends import Backend, find_backend
 from torch_fake.compiler.jit.capture import Capture, ChooseDimensions
-from torch_fake.compiler.jit.entries import Entry, compiled_entry, describe_refusal, eager_entry, timed
+from torch_fake.compiler.jit.entries import CacheEntry, compiled_entry, describe_refusal, eager_entry, timed
 from torch_fake.compiler.reports import CompileError, CompileMetrics, FailureRecord, UnsupportedFrameException, history
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.patching import activation
@@ -52,12 +52,12 @@ class Frame:
             _frames.add(self)
 
     def clear(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[CacheEntry] = []
         self.attempts: collections.deque[CompileMetrics] = collections.deque(maxlen=history.maxlen)
         self._attempt_numbers = itertools.count()
         self._children = WeakIdKeyDictionary()  # of the root: a frame for each module called from an eager frame
         self.owners: dict[type, dict[Frame, weakref.ref[Module]]] = {}  # the same frames, also past their modules' end
-        self._eager: list[tuple[Any, Entry]] = []  # each with the types of the arguments
+        self._eager: list[tuple[Any, CacheEntry]] = []  # each with the types of the arguments
         self._sizes: dict[str, list[int | None]] = {}  # None for a dimension that has changed
         self._symbolic: dict[str, list[int]] = {}
         self._has_warned = False
@@ -97,7 +97,7 @@ class Frame:
             owners[frame], self._children[module] = weakref.ref(module), frame
         return frame
 
-    def _find(self, switches: list[Any], target: Any, args: Args, kwargs: Kwargs) -> tuple[Entry, Any] | None:
+    def _find(self, switches: list[Any], target: Any, args: Args, kwargs: Kwargs) -> tuple[CacheEntry, Any] | None:
         for entry in self.entries:
             if entry.switches == switches and type(fetched := entry.check(target, args, kwargs)) is tuple:
                 return entry, fetched
@@ -106,7 +106,7 @@ class Frame:
                 return entry, ()
         return None
 
-    def _miss(self, switches: list[Any], target: Any, args: Args, kwargs: Kwargs) -> tuple[Entry | None, Any]:
+    def _miss(self, switches: list[Any], target: Any, args: Args, kwargs: Kwargs) -> tuple[CacheEntry | None, Any]:
         if self._has_warned:
             return None, ()
         with _lock:
@@ -139,7 +139,7 @@ class Frame:
                 problem = f"{name_of_frame(target)} has given no graph for {_MAX_EAGER_ENTRIES} kinds of calls"
             warnings.warn(f"{problem}, and runs eagerly where no graph fits. The last reason: {reason}", stacklevel=5)
 
-    def _add_eager(self, entry: Entry, target: Any, args: Args, kwargs: Kwargs) -> Entry:
+    def _add_eager(self, entry: CacheEntry, target: Any, args: Args, kwargs: Kwargs) -> CacheEntry:
         """What has changed between two failures of the same kind does not matter, so it is not checked."""
         types = _types(args, kwargs)
         for index, (old_types, old) in enumerate(self._eager):
@@ -171,7 +171,7 @@ class Frame:
 
     def compile(
         self, target: Any, args: Args, kwargs: Kwargs, choose: ChooseDimensions, reason: str | None
-    ) -> Entry | None:
+    ) -> CacheEntry | None:
         """None where the program raises an error of its own, which running it will show."""
         self._number = next(_frame_numbers) if self._number is None else self._number
         metrics = CompileMetrics(
@@ -190,7 +190,7 @@ class Frame:
 
     def _compile(
         self, target: Any, args: Args, kwargs: Kwargs, choose: ChooseDimensions, metrics: CompileMetrics
-    ) -> Entry | None:
+    ) -> CacheEntry | None:
         with timed(metrics, "trace_seconds"):
             capture, error = self._capture(target, args, kwargs, choose)
             if error is not None and self._symbolic:  # a symbol cannot do all that a number can
@@ -200,7 +200,7 @@ class Frame:
         with contextlib.closing(capture):
             return self._entry_for(capture, error, metrics)
 
-    def _entry_for(self, capture: Capture, error: BaseException | None, metrics: CompileMetrics) -> Entry | None:
+    def _entry_for(self, capture: Capture, error: BaseException | None, metrics: CompileMetrics) -> CacheEntry | None:
         target, args, kwargs = capture.target, capture.args, capture.kwargs
         if error is None and not capture.recorder.tape and not capture.outputs:
             metrics.outcome = "skipped"

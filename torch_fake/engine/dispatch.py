@@ -33,7 +33,7 @@ from torch_fake.patching import activation, registry
 from torch_fake.patching.interrupts import Block, Undo
 
 _NO_KWARGS: Kwargs = {}
-_entering = threading.RLock()  # over the gradients that the first thread to enter lends
+_entering = threading.RLock()  # guards the fake gradients that the first thread to enter puts on real leaves
 
 
 class _PerThread(threading.local):

@@ -119,7 +119,7 @@ def _state_reader(op: Operator) -> Callable[[Args, Kwargs], Any] | None:
 
 
 def _by_state(first: Call, read_state: Callable[[Args, Kwargs], Any], variants: dict[Any, Plan]) -> Plan:
-    """One key, several plans: the few ops that depend on more than the key pay for looking."""
+    """Several plans under one cache key, so that only ops that depend on more than the key pay for the check."""
     engine, op = first.engine, first.op
 
     def run(args: Args, kwargs: Kwargs) -> Any:

@@ -22,9 +22,10 @@ from torch_fake.engine.parts.values import Value, ValueLost, is_small, literal
 from torch_fake.engine.tensors.creation import allocate_bytes
 from torch_fake.engine.tensors.storage import FakeStorage
 from torch_fake.engine.tensors.tensor import FakeTensor, new_view
+from torch_fake.engine.unknowns.non_finite import add_flags, flags_of
 from torch_fake.patching.activation import this_thread
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no flags for infinities and NaNs
 LOADED = Origin("a checkpoint")
 
 
@@ -48,6 +49,8 @@ def reduce_tensor(fake: FakeTensor) -> tuple[Any, ...]:
     if meta.symbolic or type(offset) is not int or type(fake._contents.nbytes) is not int:
         problem = "a tensor with symbolic sizes cannot be saved, since its symbols belong to this process."
         raise UnsupportedFakeTensorException(explain(problem, describe(fake), "Save one with plain sizes."))
+    if meta.engine.assumptions.healthy:
+        flags_of(fake)  # brings the storage's flags up to date, which needs a dtype
     layout = meta.dtype, meta.shape, meta.stride, offset, meta.conj, meta.neg
     fields = fake.untyped_storage(), *layout, fake.requires_grad, _class_to_restore(fake), dict(vars(fake))
     return fake_tensor_that_loads_only_inside_a_FakeTensorMode, fields
@@ -71,7 +74,10 @@ def _class_to_restore(fake: FakeTensor) -> type | None:
 def reduce_storage(storage: FakeStorage) -> tuple[Any, ...]:
     if transfer.before_saving is not None:
         transfer.before_saving()
-    return rebuild_fake_storage, (FORMAT_VERSION, storage.nbytes(), str(storage.device), *saved_value(storage.contents))
+    contents = storage.contents
+    data, uniform = saved_value(contents)
+    flags = contents.special if data is None else contents.added  # saved bytes show the rest
+    return rebuild_fake_storage, (FORMAT_VERSION, storage.nbytes(), str(storage.device), data, uniform, flags)
 
 
 def saved_value(contents: Contents) -> tuple[bytes | None, torch.dtype | None]:
@@ -106,7 +112,7 @@ def rebuild_fake_storage(version: int, *fields: Any) -> FakeStorage:
         remedy = "Load them inside a FakeTensorMode, or use a checkpoint of a real run."
         raise UnsupportedFakeTensorException(explain(problem, "a saved fake tensor", remedy))
     require_known_version(version)
-    nbytes, location, data, uniform = fields
+    nbytes, location, data, uniform, flags = (*fields, 0) if version == 1 else fields
     if transfer.place_storage is None:
         device = engine.resolve_device(torch.device(location))
         storage = allocate_bytes(engine, LOADED, nbytes, device).untyped_storage()
@@ -114,12 +120,13 @@ def rebuild_fake_storage(version: int, *fields: Any) -> FakeStorage:
         storage = transfer.place_storage(nbytes, location)
     if data is not None and storage.device != META:
         storage.contents.value = restored_value(nbytes, data, uniform)
+    add_flags(storage.contents, flags)
     return storage
 
 
 def require_known_version(version: object) -> None:
-    if version != FORMAT_VERSION:
-        problem = f"these fake tensors were saved in format {version}, and this torch_fake reads {FORMAT_VERSION}."
+    if version not in range(1, FORMAT_VERSION + 1):
+        problem = f"these fakes were saved in format {version}, and this torch_fake reads 1 to {FORMAT_VERSION}."
         remedy = "Save them again with this version."
         raise UnsupportedFakeTensorException(explain(problem, "a saved fake tensor", remedy))
 

@@ -18,7 +18,7 @@ from torch_fake.engine.unknowns.exits import Exits, leave
 from torch_fake.engine.unknowns.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
 from torch_fake.patching.activation import this_thread
 
-# What an unknown leaves as a bare float. Arithmetic keeps its payload, and float16 is wide enough for it.
+# An unknown number as a plain float: a NaN with a payload that survives arithmetic and a cast to float16.
 MARK_BITS, MARK_MASK = 0x7FFD_5400_0000_0000, 0x7FFF_FFFF_FFFF_FFFF
 MARK: float = struct.unpack("d", struct.pack("Q", MARK_BITS))[0]
 COMPUTED = "a number computed from unknown data"
@@ -33,7 +33,7 @@ _FROM_A_NUMBER = Origin("an unknown Python number")
 
 
 def is_marked(value: Any) -> bool:
-    """Whether this is an unknown number, or the NaN that is left of one."""
+    """Whether this is an unknown number, or a NaN with our payload."""
     if type(value) is UnknownNumber:
         return True
     if not isinstance(value, float) or value == value:
@@ -113,7 +113,7 @@ class Unknown:
 
 
 class UnknownNumber(Unknown):
-    """A bool, int or float to `isinstance`, but not to C, which therefore has to ask for the value."""
+    """A proxy that passes `isinstance` as a bool, int or float. C code has to call `__float__` or the like."""
 
     __slots__ = ("assumed", "kind", "origin", "special")
 
@@ -176,7 +176,7 @@ class UnknownNumber(Unknown):
         return UnknownArray((), self.kind, self.origin, self.special).__array__(dtype, copy)
 
     def __conform__(self, protocol: object) -> float:
-        """For sqlite3."""
+        """sqlite3's adapter protocol."""
         return float(self)
 
     def __index__(self) -> int:
@@ -266,12 +266,12 @@ class UnknownNumber(Unknown):
         special = flags_among((args, kwargs))
         if name == "setitem" and isinstance(args[2], cls):
             func(args[0], map_instances(cls, _plain, args[1]), _sample(args[2]))
-            return forget_values(args[0], special)
+            return make_unknown(args[0], special)
         is_elementwise = name in _ELEMENTWISE or (name[:1] in "ri" and name[1:] in _ELEMENTWISE)
         args, kwargs = map_instances(cls, _sample if is_elementwise else _plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if is_elementwise or special:
-            forget_values(result, spread(special))
+            make_unknown(result, spread(special))
         return result
 
 
@@ -289,12 +289,12 @@ def literal_of(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def tensor_of_unknowns(make: Callable[..., Any], data: Any, /, *args: Any, **options: Any) -> Any:
-    tensor = make(map_instances(Unknown, _stand_in, data), *args, **options)
-    forget_values(tensor, flags_among(data))
+    tensor = make(map_instances(Unknown, _placeholder, data), *args, **options)
+    make_unknown(tensor, flags_among(data))
     return tensor
 
 
-def _stand_in(unknown: Any) -> Any:
+def _placeholder(unknown: Any) -> Any:
     return unknown.ones.copy() if is_unknown_array(unknown) else _sample(unknown)
 
 
@@ -326,7 +326,7 @@ def _bare(unknown: Any) -> Any:
     return unknown.kind(unknown) if current_assumptions().covers_line() else float(unknown)
 
 
-def forget_values(result: Any, special: int = 0) -> None:
+def make_unknown(result: Any, special: int = 0) -> None:
     from torch_fake.engine.unknowns.shared_memory import SharedMemory
 
     for tensor in tensors_in((result,)):

@@ -54,7 +54,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Work:
+class GpuActivity:
     """A kernel, memcpy or memset on the GPU."""
 
     kind: str
@@ -106,7 +106,7 @@ class Trace:
     ambiguous_ids: set[int] = field(default_factory=set)
     # Lower correlation ids belong to calls made before profiling began.
     first_correlation: float = -math.inf
-    work: list[Work] = field(default_factory=list)
+    work: list[GpuActivity] = field(default_factory=list)
     syncs: list[Sync] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     backward_ops: list[BackwardOp] = field(default_factory=list)
@@ -188,7 +188,7 @@ class _Builder:
     def _add_work(self, event: RawEvent, name: str, args: RawEvent) -> None:
         start, end = _span(event)
         correlation, stream = _integer(args, "correlation"), self._stream(event, args)
-        self._trace.work.append(Work(_WORK_KINDS[event["cat"]], intern(name), start, end, correlation, stream))
+        self._trace.work.append(GpuActivity(_WORK_KINDS[event["cat"]], intern(name), start, end, correlation, stream))
 
     def _add_sync(self, event: RawEvent, name: str, args: RawEvent) -> None:
         sync = Sync(

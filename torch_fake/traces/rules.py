@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from torch_fake.traces.events import RECORD_ID_FIELD, Call, Label, Sync, Trace, Work
+from torch_fake.traces.events import RECORD_ID_FIELD, Call, GpuActivity, Label, Sync, Trace
 from torch_fake.traces.queues import Queues
 from torch_fake.traces.registry import Skipped, Verdict, register_rule
 
@@ -168,7 +168,7 @@ def _record_fault(wait: Sync, record: Call | None) -> str | None:
     return None
 
 
-def _describe_work(work: Work) -> str:
+def _describe_work(work: GpuActivity) -> str:
     where = f"correlation={work.correlation}, device={work.stream.device!a}, stream={work.stream.id!a}"
     return f"{work.kind} '{_plain(work.name)}' ({where})"
 

@@ -17,7 +17,7 @@ PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, WORKSPACES, OT
 _MOST_POINTS = 1024
 
 
-class Entry:
+class Allocation:
     """Its category and layer may be found out long after the peak."""
 
     __slots__ = ("born", "category", "formula", "layer", "line", "nbytes", "requested")
@@ -41,7 +41,7 @@ class Ledger:
     """Every change takes constant time: the peak's entries are those still alive and those that have died since."""
 
     def __init__(self) -> None:
-        self.live: dict[Any, Entry] = {}
+        self.live: dict[Any, Allocation] = {}
         self.total = self.peak = self.allocations = 0
         self.peak_place: tuple[str, Site] | None = None  # the phase and the site
         self.reserved = self.peak_reserved = 0
@@ -50,12 +50,12 @@ class Ledger:
         self.serial = 0  # of the latest allocation in the log
         self._by_category = [0] * len(CATEGORIES)
         self._peak_at = 0
-        self._dead_since_peak: list[Entry] = []
+        self._dead_since_peak: list[Allocation] = []
         self._points: list[Point] = []
         self._allocations_per_point = 1
         self._sampled_at = -1
 
-    def add(self, key: Any, entry: Entry, place: tuple[str, Site] | None = None) -> None:
+    def add(self, key: Any, entry: Allocation, place: tuple[str, Site] | None = None) -> None:
         if self._allocations_per_point * len(self._points) < self.allocations:
             self._sample()
         self.allocations = entry.born = self.allocations + 1
@@ -66,7 +66,7 @@ class Ledger:
             self.peak, self._peak_at, self.peak_place = self.total, entry.born, place
             self._dead_since_peak.clear()
 
-    def remove(self, key: Any) -> Entry | None:
+    def remove(self, key: Any) -> Allocation | None:
         if self._sampled_at != self.allocations:
             self._sample()
         entry = self.live.pop(key, None)
@@ -85,13 +85,13 @@ class Ledger:
         self._points, self._allocations_per_point = [], 1
         self._sample()
 
-    def classify(self, entry: Entry, category: int) -> None:
+    def classify(self, entry: Allocation, category: int) -> None:
         """For a live entry."""
         self._by_category[entry.category] -= entry.nbytes
         self._by_category[category] += entry.nbytes
         entry.category = category
 
-    def at_peak(self) -> list[Entry]:
+    def at_peak(self) -> list[Allocation]:
         return [entry for entry in list(self.live.values()) if entry.born <= self._peak_at] + self._dead_since_peak
 
     def timeline(self) -> list[Point]:
@@ -130,7 +130,7 @@ class Ledgers:
     def _allocation(self, event: events.Allocation, subject: None) -> None:
         ledger, place = self.of[event.device], event.place
         ledger.serial += 1
-        entry = Entry(event.nbytes, event.requested, event.formula, event.category, place and place[1])
+        entry = Allocation(event.nbytes, event.requested, event.formula, event.category, place and place[1])
         ledger.add(ledger.serial, entry, place)
 
     def _free(self, event: events.Free, age: int) -> None:

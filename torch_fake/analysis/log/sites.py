@@ -19,7 +19,7 @@ from torch_fake._torch.cuda import next_node_number, node_number, running_node
 from torch_fake.analysis.quantities import Tally
 from torch_fake.costs.sizes import concrete
 from torch_fake.engine.diagnostics.errors import describe_type
-from torch_fake.engine.diagnostics.frames import Line, is_user_file
+from torch_fake.engine.diagnostics.frames import Line, is_user_file, user_frame
 
 FORWARD, BACKWARD, OPTIMIZER, ELSEWHERE = "forward", "backward", "optimizer", "elsewhere"
 
@@ -132,9 +132,7 @@ class Sites:
         return OPTIMIZER if thread.stepping else ELSEWHERE, site
 
     def here(self) -> Site:
-        layers, frame = self.thread.layers, sys._getframe(1)
-        while not _is_program(frame.f_code.co_filename) and frame.f_back is not None:
-            frame = frame.f_back
+        layers, frame = self.thread.layers, user_frame(_is_program)
         key = layers[-1] if layers else None, frame.f_code.co_filename, frame.f_lineno
         return self._interned.get(key) or self._interned.setdefault(key, Site(key[0], Line(*key[1:])))
 

@@ -103,7 +103,7 @@ def _bind(world: World, found: Any, owner: Any, cls: type, name: str) -> Any:
     if issubclass(kind, _BINDS_WITHOUT_RUNNING):
         return types.MethodType(found, owner) if owner is None else found.__get__(owner, cls)
     if world.policy.is_temporary(found) and issubclass(cls, types.ModuleType):
-        return _load_stand_in(world, owner, name)
+        return _load_patched(world, owner, name)
     if issubclass(kind, property):
         (getter,) = world.parts(found, "fget")
         if type(getter) is types.FunctionType:
@@ -120,7 +120,7 @@ def _bind(world: World, found: Any, owner: Any, cls: type, name: str) -> Any:
     return world.load(f"slot({world.guards.constant(found)}, {source.variable})", f"{source.label}.{name}", value)
 
 
-def _load_stand_in(world: World, module: Any, name: str) -> Any:
+def _load_patched(world: World, module: Any, name: str) -> Any:
     """A function is judged by the real one, and a flag has to be what it really is."""
     value, real = getattr(module, name, MISSING), _own_attribute(world, module, name)
     if not (callable(value) and callable(real)) and not same(value, real):

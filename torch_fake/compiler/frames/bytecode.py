@@ -24,7 +24,7 @@ _MATCHES = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _HANDLER_VALUES = 6  # what Python 3.10 pushes for an exception
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     name: str
     argument: Any
     number: int
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    steps: dict[int, Step]  # by the offset that the trace function is told
+    steps: dict[int, Instruction]  # by the offset that the trace function is told
     starts: frozenset[int]
     caught: dict[int, frozenset[str]]  # by offset: the names in the `except` clauses around it
     cleanup_lines: frozenset[int]  # those that also run while an exception passes, as a `finally` block does
@@ -141,13 +141,13 @@ class _Flow:
             offset = self.instructions[offset if instruction.opcode in _JUMPS else self._next[offset]].argval
         yield "BaseException"
 
-    def step(self, offset: int) -> Step:
+    def step(self, offset: int) -> Instruction:
         instruction = self.instructions[offset]
         name, argument = instruction.opname, instruction.argval
         followers = {heard for target, _ in self.edges(offset) for heard in self.heard_from(target)}
         followers |= {offset} if name == "YIELD_FROM" else set()
         loops = instruction.opcode in _JUMPS and argument <= offset
-        return Step(
+        return Instruction(
             name, argument, instruction.arg or 0, instruction.argrepr,
             self.depths[offset], _effect(instruction), self.kept.get(offset), frozenset(followers), loops,
         )  # fmt: skip

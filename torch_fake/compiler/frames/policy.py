@@ -38,7 +38,7 @@ class Kind(enum.Enum):
     UNSEEN = "not a real value"
 
 
-class Entry(enum.Enum):
+class Treatment(enum.Enum):
     WATCH = "follow every instruction"
     PASS = "the policy has guarded what this frame reads; watch the frames that it starts"
     TRUST = "a function of its arguments; ignore it and the frames that it starts"
@@ -144,8 +144,8 @@ class Policy:
     def trusts(self, code: types.CodeType) -> bool:
         return code.co_filename.startswith(_TRUSTED_FILES) or code in _TRUSTED_CODE
 
-    def enter(self, world: World, frame: types.FrameType) -> Entry:
-        return Entry.TRUST if self.trusts(frame.f_code) else Entry.WATCH
+    def enter(self, world: World, frame: types.FrameType) -> Treatment:
+        return Treatment.TRUST if self.trusts(frame.f_code) else Treatment.WATCH
 
     def may_run_unwatched(self, file: str) -> bool:
         """Whether trusted code may call back into this file."""
@@ -156,7 +156,7 @@ class Policy:
         return False
 
     def check_type_test(self, value: Any, classes: Any) -> None:
-        """May refuse `isinstance`, where a stand-in would answer differently from the real value."""
+        """May refuse `isinstance`, where a fake or a proxy would answer differently from the real value."""
 
     def check_comparison(self, left: Any, right: Any) -> None:
         """May refuse `is`, `==` or `in`, for the same reason."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch_fake.compiler.frames import bytecode
 from torch_fake.compiler.frames.guards import class_attribute
-from torch_fake.compiler.frames.policy import Entry, Policy
+from torch_fake.compiler.frames.policy import Policy, Treatment
 from torch_fake.compiler.frames.shadow import Shadow
 from torch_fake.compiler.frames.unseen import MISSING, Unsupported
 from torch_fake.compiler.frames.world import World
@@ -176,15 +176,15 @@ class Watcher:
             self._shadows[frame] = Shadow(world, frame)
         elif frame not in self._shadows:
             is_answered, world.answered = world.answered is code, None
-            entry = Entry.TRUST if is_answered else self.policy.enter(world, frame)
-            if entry is Entry.WATCH and not self._is_admitted(frame):
+            entry = Treatment.TRUST if is_answered else self.policy.enter(world, frame)
+            if entry is Treatment.WATCH and not self._is_admitted(frame):
                 if not code.co_filename.endswith(_WEAK_CONTAINERS) and not _handles_a_signal(code):
                     raise Unsupported(f"{code.co_name} is called in a way that cannot be guarded")
-                entry = Entry.TRUST
-            if entry is Entry.TRUST:
+                entry = Treatment.TRUST
+            if entry is Treatment.TRUST:
                 self._trusted = self._last_trusted = frame
                 self._is_exempt = is_answered or self.policy.is_user_file(code.co_filename)
-            elif entry is Entry.WATCH:
+            elif entry is Treatment.WATCH:
                 self._shadows[frame] = Shadow(world, frame)
                 self._note_handlers(frame)
         if frame in self._shadows:

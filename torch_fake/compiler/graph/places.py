@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from torch_fake._torch.compiler import CALL_MODULE
-from torch_fake.engine.diagnostics.frames import Line, is_user_file
+from torch_fake.engine.diagnostics.frames import Line, user_frame
 
 Modules = tuple[tuple[str, type], ...]  # path and class, outermost first
 
@@ -51,9 +51,7 @@ class Locator:
         self._modules.clear()
 
     def here(self) -> Place:
-        start = frame = sys._getframe(1)
-        while not is_user_file(frame.f_code.co_filename) and frame.f_back is not None:
-            frame = frame.f_back
+        start, frame = sys._getframe(1), user_frame()
         return Place(Line(frame.f_code.co_filename, frame.f_lineno), frame.f_code.co_name, self._running(start))
 
     def _running(self, frame: FrameType | None) -> Modules:

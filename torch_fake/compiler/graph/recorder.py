@@ -186,7 +186,7 @@ class Recorder(TorchDispatchMode):
         recorder.decompositions, recorder.constants = self.decompositions, constants
         return recorder
 
-    def stand_in_for(self, slot: Slot) -> Any:
+    def example_for(self, slot: Slot) -> Any:
         """A value of the slot's shape whose uses are recorded as uses of the slot."""
         value, slot.node = Slot(slot.value).value, None
         if isinstance(value, FakeTensor):

@@ -266,7 +266,7 @@ class _Trace(Session):
         constants, first.constants = first.constants, []
         replay = _Replay(builder.finish(outputs), self)
         self.recorder = first.successor(constants)
-        values = [self.recorder.stand_in_for(slot) for slot in slots]
+        values = [self.recorder.example_for(slot) for slot in slots]
         with self.mode, self.recorder, torch.no_grad():
             results = torch.func.functionalize(replay.run)(*values)
         return [

@@ -27,7 +27,7 @@ from torch_fake.engine.diagnostics.frames import Line
 from torch_fake.engine.parts.metadata import hint_of
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     switches: list[Any]
     guards: Guards
     check: Callable[[Any, Any, Any], Any]
@@ -50,14 +50,14 @@ def describe_refusal(refusal: Unsupported, target: Any) -> str:
     return f"{refusal.reason.rstrip('.')}.\n  {line.quoted()}"
 
 
-def eager_entry(capture: Capture, failure: str | None) -> Entry:
+def eager_entry(capture: Capture, failure: str | None) -> CacheEntry:
     """Its guards only say when it is worth trying again, which it is not for a frame that reads too much."""
     guard_inputs(capture)
     guards = Guards() if capture.world.is_overfull else capture.world.guards
-    return Entry(capture.switches, guards, guards.build(), None, None, failure)
+    return CacheEntry(capture.switches, guards, guards.build(), None, None, failure)
 
 
-def compiled_entry(capture: Capture, backend: backends.Backend, metrics: CompileMetrics) -> Entry:
+def compiled_entry(capture: Capture, backend: backends.Backend, metrics: CompileMetrics) -> CacheEntry:
     graph = capture.graph
     metrics.op_count = count_operators(graph.graph)
     with timed(metrics, "backend_seconds"):
@@ -69,7 +69,7 @@ def compiled_entry(capture: Capture, backend: backends.Backend, metrics: Compile
         inputs = [capture.result.spell(each.original) for each in capture.inputs.values()]
         run = _generate_frame(capture, inputs, compiled)
         metrics.guard_count = len(guards.meanings())
-        return Entry(capture.switches, guards, guards.build(list(capture.result.variables)), run, graph)
+        return CacheEntry(capture.switches, guards, guards.build(list(capture.result.variables)), run, graph)
 
 
 def _call_backend(capture: Capture, backend: backends.Backend, graph: GraphModule, name: str) -> Any:

@@ -19,7 +19,7 @@ import torch_fake
 from torch_fake._torch import compiler as private
 from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake.compiler.frames import access
-from torch_fake.compiler.frames.policy import MEMOISED, Entry, Kind, Policy
+from torch_fake.compiler.frames.policy import MEMOISED, Kind, Policy, Treatment
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, Unsupported, is_unseen
 from torch_fake.compiler.frames.world import World, name_of
 from torch_fake.compiler.graph.current import running
@@ -165,12 +165,12 @@ class TorchPolicy(Policy):
         """Within one of torch's functions, user code is a custom operator's fake kernel or autograd set-up."""
         return self.session.recorder.grad_mode_of_caller is not None or _serves_torch(file)
 
-    def enter(self, world: World, frame: types.FrameType) -> Entry:
+    def enter(self, world: World, frame: types.FrameType) -> Treatment:
         code = frame.f_code
         if code is private.ENTER_MODULE or code is private.CALL_MODULE or code is _GET_ATTRIBUTE:
             return _enter_module_code(world, frame)
         if code.co_filename == _FUNCTION_FILE or code in self.session.passing_code:
-            return Entry.PASS
+            return Treatment.PASS
         if code.co_filename.startswith(_OURS) and code.co_filename != _WATCHED:
             _require_harmless(frame)
         if code in _SYMBOL_CODE and code.co_name in ("__repr__", "__str__", "__hash__"):
@@ -258,7 +258,7 @@ def _may_skip_padding(world: World, local: dict[str, Any]) -> bool:
     return local["src_key_padding_mask"] is not None and is_nesting is True and not is_training
 
 
-def _enter_module_code(world: World, frame: types.FrameType) -> Entry:
+def _enter_module_code(world: World, frame: types.FrameType) -> Treatment:
     """Calling a module and finding its members take few guards, where following the code would take dozens."""
     code, local = frame.f_code, frame.f_locals
     module = local["self"]
@@ -267,20 +267,20 @@ def _enter_module_code(world: World, frame: types.FrameType) -> Entry:
         for table in ("_parameters", "_buffers", "_modules"):
             members = world.entry(attributes, table, f"{label}.{table}")
             if type(members) not in (dict, type(private.GLOBAL_HOOKS[0])):
-                return Entry.WATCH
+                return Treatment.WATCH
             if world.entry(members, local["name"], f"{label}.{local['name']}") is not MISSING:
                 break
-        return Entry.PASS
+        return Treatment.PASS
     if code is private.ENTER_MODULE:
         if world.entry(attributes, "_compiled_call_impl", f"{label}._compiled_call_impl") not in (MISSING, None):
             raise Unsupported(f"{label} is compiled by torch.compile")
-        return Entry.PASS
+        return Treatment.PASS
     if any(private.GLOBAL_HOOKS) or any(attributes[name] for name in private.MODULE_HOOKS):
-        return Entry.WATCH
+        return Treatment.WATCH
     guards, source = world.guards, world.source(attributes)
     guards.check(f"not any({guards.constant(private.GLOBAL_HOOKS)})", "there are no global module hooks")
     if source is not None:
         hooks = " or ".join(f"{source.variable}[{name!r}]" for name in private.MODULE_HOOKS)
         guards.check(f"not ({hooks})", f"{label} has no hooks")
     world.escape([access.load_attribute(world, module, "forward")])
-    return Entry.PASS
+    return Treatment.PASS

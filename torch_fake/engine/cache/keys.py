@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Generator, SymBool, SymFloat, SymInt
-from torch import device as Device  # bound now: inside a mode, torch.device is a stand-in
+from torch import device as Device  # bound now: inside a mode, torch.device is a proxy
 
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.devices import BARE_CUDA

@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
@@ -40,10 +41,10 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_PLUMBING) and (not file.startswith(_STANDARD_LIBRARY) or "-packages" in file)
 
 
-def user_frame() -> FrameType:
+def user_frame(is_user_code: Callable[[str], bool] = is_user_file) -> FrameType:
     """The innermost frame of user code, or the outermost frame if there is none."""
     frame = sys._getframe(1)
-    while not is_user_file(frame.f_code.co_filename) and frame.f_back is not None:
+    while not is_user_code(frame.f_code.co_filename) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 

@@ -43,7 +43,7 @@ def follow(error: FakeTensorError) -> None:
 
 
 def settle(error: FakeTensorError) -> None:
-    """The error has gone as far as it will."""
+    """Called once the error is handled or freed, and so propagates no further."""
     audience, entry = _close(error), error.__traceback__
     if audience and entry is not None and not _is_handled_for_us(error, entry.tb_frame):
         catcher = Line(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
@@ -58,7 +58,7 @@ def settle(error: FakeTensorError) -> None:
 
 
 def settle_all(notes: Notes) -> None:
-    """Those that are still held, as by a future whose result nobody asked for."""
+    """Settle the errors that are still referenced, as by a future whose result nobody asked for."""
     for reference, audience in _open.copy().values():
         if notes in audience and (error := reference()) is not None and error.__traceback__ is not None:
             settle(error)

@@ -29,7 +29,7 @@ _ALLOCATORS = {"empty", "empty_strided", "resize_"}
 
 
 class _NoAnswer(NotImplementedError):
-    """An op that a kernel calls needs data, so the outer op has to take its next route."""
+    """An op that a kernel calls needs data, so the outer op has to try its next kernel."""
 
 
 def has_meta_kernel(op: Operator) -> bool:
@@ -41,9 +41,9 @@ def has_meta_kernel(op: Operator) -> bool:
 def run_kernel(call: Call, args: Args, kwargs: Kwargs) -> Any:
     if _only_arranges_memory(call.op) and not call.is_symbolic:
         return call.func(*args, **kwargs)
-    for route in (_run_eager_code, _run_functional, _run_meta_kernel):
+    for run in (_run_eager_code, _run_functional, _run_meta_kernel):
         try:
-            result = route(call, args, kwargs)
+            result = run(call, args, kwargs)
         except RuntimeError as error:
             if not _lacks_meta_support(error):
                 raise

@@ -29,18 +29,20 @@ class ValueLost(Exception):
 class Value:
     """The bytes of one storage at one moment. Immutable unless `shared`: a write makes a new one."""
 
-    __slots__ = ("__weakref__", "data", "depth", "index", "nbytes", "shared", "step", "uniform")
+    __slots__ = ("__weakref__", "data", "depth", "index", "nbytes", "pending_op", "shared", "uniform")
 
-    def __init__(self, nbytes: Size, uniform: torch.dtype | None, step: Step | None = None, index: int = 0) -> None:
+    def __init__(
+        self, nbytes: Size, uniform: torch.dtype | None, pending_op: PendingOp | None = None, index: int = 0
+    ) -> None:
         self.nbytes = nbytes
         self.uniform = uniform  # if set, every element of this dtype is the same, and `data` holds just one
-        self.step, self.index = step, index
-        self.depth = 0 if step is None else step.depth
+        self.pending_op, self.index = pending_op, index
+        self.depth = 0 if pending_op is None else pending_op.depth
         self.data: Tensor | None = None  # any tensor in the storage that holds the bytes
         self.shared = False  # with a numpy array, which can change it at any time
 
     def get(self) -> Tensor:
-        if self.data is None and self.step is not None:
+        if self.data is None and self.pending_op is not None:
             with _lock:
                 _evaluate(self)
         if (data := self.data) is None:
@@ -48,7 +50,7 @@ class Value:
         return data
 
     def hold(self, data: Tensor) -> None:
-        self.data, self.step, self.depth = data, None, 0
+        self.data, self.pending_op, self.depth = data, None, 0
         nbytes = raw_storage(data).nbytes()
         if nbytes > _NEGLIGIBLE_BYTES:
             _held.add(self, nbytes)
@@ -109,7 +111,7 @@ def _with_bits(view: Tensor, meta: Metadata) -> Tensor:
     return view
 
 
-class Step:
+class PendingOp:
     """One op that has not run yet. `compute(operands)` returns the data of each value that it makes."""
 
     __slots__ = ("compute", "depth", "operands", "results")
@@ -125,16 +127,16 @@ def _evaluate(goal: Value) -> None:
     pending = [goal]
     while pending:
         value = pending[-1]
-        step = value.step
-        if step is None:
+        pending_op = value.pending_op
+        if pending_op is None:
             pending.pop()
-        elif needed := [each.value for each in step.operands if each.value and each.value.step is not None]:
+        elif needed := [each.value for each in pending_op.operands if each.value and each.value.pending_op is not None]:
             pending += needed
         else:
-            if step.compute is not None:
-                step.results = step.compute(step.operands)
-                step.compute, step.operands = None, []
-            value.hold(step.results[value.index])
+            if pending_op.compute is not None:
+                pending_op.results = pending_op.compute(pending_op.operands)
+                pending_op.compute, pending_op.operands = None, []
+            value.hold(pending_op.results[value.index])
 
 
 def literal(real: Tensor, *, shared: bool = False) -> Value:

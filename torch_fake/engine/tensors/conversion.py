@@ -64,7 +64,7 @@ _ONLY_OURS = _Leaf(object()).references()
 
 
 def _state(tensor: Tensor) -> Any:
-    """What must be unchanged for an earlier conversion to stand."""
+    """What must be unchanged for a memoised conversion to be reused."""
     if isinstance(tensor, FakeTensor):
         layout: Any = tensor._meta, tensor._contents
     else:
@@ -199,7 +199,7 @@ class Converter:
         return intern(self.engine, shape, stride, meta.dtype, meta.device, meta.conj, meta.neg, meta.inference)
 
     def _alias(self, real: Tensor, meta: Metadata) -> FakeTensor:
-        """A fake in the fake of the same storage, with no history."""
+        """A view of the fake storage that belongs to the real one's, with no autograd history."""
         storage, offset = raw_storage(real), real.storage_offset()
         anchor, nbytes = self._storages.get(storage), storage.nbytes()
         if anchor is None or not _holds(anchor._contents.nbytes, nbytes, self.engine):

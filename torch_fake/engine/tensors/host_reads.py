@@ -54,7 +54,7 @@ def unknown_value_error(fake: FakeTensor) -> DataDependentOutputException:
 
 
 def assumed_scalar(fake: FakeTensor) -> Any:
-    """What stands for a single unknown element, or None."""
+    """The `UnknownNumber` for a single unknown element, or None."""
     assumptions, kind, purpose = fake._meta.engine.assumptions, _kind(fake), _purpose.current
     value: Any = assumptions.truth() if bool in (kind, purpose) else None
     if value is None and kind is not bool:
@@ -71,7 +71,7 @@ def _kind(fake: FakeTensor) -> type:
 
 
 def _value(fake: FakeTensor) -> Tensor | None:
-    """Known or assumed."""
+    """The known values, or else those that the user has assumed."""
     if fake.device == META:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     real, meta = known_value(fake), fake._meta

@@ -28,6 +28,7 @@ from torch_fake._torch.tensors import (
     share_storage,
 )
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
+from torch_fake.engine.diagnostics.errors import describe, explain
 from torch_fake.engine.parts.contents import Contents
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.metadata import Metadata, Size, intern, size_key, span_nbytes
@@ -178,6 +179,13 @@ class FakeTensor(Tensor):
         for source in tensors_in(args, kwargs):
             source.untyped_storage()  # C++ passes on only the storage, which must know its contents by then
         return TensorBase.set_(self, *args, **kwargs)
+
+    def __len__(self) -> int:
+        if self._meta.shape or this_thread.engine is not None:
+            return Tensor.__len__(self)
+        # Only a mode applies `list_elements`. Without it, torch looks for a list's shape until it arrives here.
+        remedy = "For a list of fakes, as in torch.tensor([loss]), enter their mode first, or use torch.stack."
+        raise TypeError(explain("len() of a 0-d tensor", describe(self), remedy))
 
     def item(self) -> Any:
         return host_reads.item(self)

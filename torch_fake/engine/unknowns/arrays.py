@@ -74,7 +74,7 @@ def _one_number(unknown: Any) -> Any:
 
 
 def restore_mark(value: Any, *, in_part: bool = False) -> Any:
-    """The unknown array or number that numpy has reduced to NaNs, or else the value itself."""
+    """Turn NaNs with our payload back into an unknown array or number. Any other value comes back as it is."""
     if isinstance(value, np.floating):
         return UnknownNumber(special=Exits.unfollowed_special) if is_marked(float(value)) else value
     if type(value) is not np.ndarray or value.dtype.kind != "f" or not value.size:
@@ -87,7 +87,7 @@ def restore_mark(value: Any, *, in_part: bool = False) -> Any:
 
 
 def is_marked_in_part(array: Any) -> bool:
-    """A very large array is data, or else unknown from its first element on."""
+    """Of a very large array, only the first element is checked for the NaN payload."""
     if not issubclass(type(array), np.ndarray) or np.asarray(array).dtype.kind != "f" or not array.size:
         return False
     if array.size > _MOST_SEARCHED:
@@ -188,8 +188,8 @@ def _apply(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str,
         is_settled = len(set(function(np.array(examples(flags_in(args[0])))).tolist())) == 1
         if is_settled:
             current_assumptions().note(FINITE)
-    stand_in = _varied if str(getattr(function, "__module__", "")).startswith(_NEED_VARIETY) else _ones
-    args, kwargs = map_instances(Unknown, stand_in, (args, kwargs))
+    placeholder = _varied if str(getattr(function, "__module__", "")).startswith(_NEED_VARIETY) else _ones
+    args, kwargs = map_instances(Unknown, placeholder, (args, kwargs))
     with np.errstate(all="ignore"):
         result = result_like(name, function, args, kwargs)
     result = result if is_settled else as_unknown(result, origin, special)
@@ -238,7 +238,7 @@ def apply_ufunc(ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
 
 
 def _write_somewhere(function: Any, target: Any, *args: Any, **kwargs: Any) -> None:
-    """An array of floats is marked as unknown. One of integers cannot be, so it needs the values."""
+    """An array of floats is filled with the NaN payload. One of integers cannot be, so it needs the values."""
     if isinstance(target, UnknownArray) and target.marked is not None:
         _write_somewhere(function, target.marked, *args, **kwargs)
     elif isinstance(target, UnknownArray):
@@ -277,7 +277,7 @@ class _Memory:
 
 
 class UnknownArray(Unknown, NDArrayOperatorsMixin):
-    """An ndarray to `isinstance`, but not to C, which therefore has to ask for the values. It takes no memory."""
+    """A proxy that passes `isinstance(x, ndarray)` and takes no memory. C code has to call `__array__`."""
 
     marked: Any = None  # the program's own array, where this stands for one that holds marked NaNs
 
@@ -294,7 +294,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
     @property
     def special(self) -> int:  # type: ignore[override]
         own = self.memory.special
-        return functools.reduce(int.__or__, (getattr(each, "special", 0) for each in self.memory.tensors), own)
+        return functools.reduce(int.__or__, (each.special for each in self.memory.tensors), own)
 
     def bare(self, dtype: Any = None, *, may_follow: bool = True) -> Any:
         """A real array that is not to be written to, of assumed values or else of placeholders."""
@@ -309,7 +309,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
         if self.size > MOST_COMPUTED and (value := current_assumptions().number()) is not None:
             return np.broadcast_to(np.array(value).astype(self.dtype).astype(wanted), self.shape)
         is_followed = not self.size or leave(self.origin, self.special, may_follow=may_follow)
-        needs_floats = wanted.kind not in "fc" and dtype is None and not is_followed  # to carry the mark
+        needs_floats = wanted.kind not in "fc" and dtype is None and not is_followed  # to carry the NaN payload
         return self.placeholders(float if needs_floats else wanted)
 
     def placeholders(self, dtype: Any) -> Any:
@@ -367,11 +367,11 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
         return UnknownNumber(_KINDS.get(self.dtype.kind, float), self.origin, self.special)
 
     def __getitem__(self, index: Any) -> Any:
-        """Picks from elements of no bytes, since a list of rows copies them."""
+        """Index an array of zero-byte elements, since advanced indexing makes a copy."""
         return self._part(np.empty(self.shape, [])[map_instances(Unknown, _any_index, index)], self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """What is written joins the unknown."""
+        """The array stays unknown, and gains the written value's flags for infinity and NaN."""
         self.memory.special |= (flags := _flags(value))
         for contents in self.memory.tensors:
             contents.forget(_FROM_AN_ARRAY)
@@ -439,7 +439,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
 
 
 def _any_index(index: Any) -> Any:
-    """Which elements it picks does not matter, but how many does."""
+    """An unknown index: the result's shape depends only on how many elements it selects."""
     if isinstance(index, UnknownArray) and index.dtype.kind == "b":
         return _with_assumed_count("indexing with a mask", index, index.origin)
     return np.broadcast_to(0, index.shape) if isinstance(index, UnknownArray) else _ones(index) * 0

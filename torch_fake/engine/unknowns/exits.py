@@ -22,9 +22,9 @@ from torch_fake.patching.activation import this_thread
 # Rewritten code loads this constant right after each call whose result it follows.
 FOLLOWED = "<followed by torch_fake>"
 
-# They compute for their caller, whose line is the one to name.
+# Numeric libraries: an exit inside one is reported at its caller's line.
 ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "scipy", "sklearn", "pyarrow"})
-# What they are given is shown or logged, and does not come back to the program.
+# Sinks, such as loggers and plots: what they get does not come back to the program.
 DISPLAYS = frozenset({
     "matplotlib", "mpl_toolkits", "seaborn", "plotly", "tensorboard", "tensorboardX", "wandb", "mlflow", "tqdm",
     "logging",
@@ -52,7 +52,7 @@ class Exits:
     """State of the process, on a class because rewritten code reads it in its loops."""
 
     any_made = False  # some unknown number or array has been made
-    any_unfollowed = False  # marked NaNs may now be anywhere
+    any_unfollowed = False  # NaNs with our payload may now be anywhere
     unfollowed_special = 0
     awaited: ClassVar[dict[tuple[int, int], Exit]] = {}  # by frame and call, until the call returns
 
@@ -73,13 +73,13 @@ def leave(origin: str, special: int = 0, *, may_follow: bool = True) -> bool:
 
 
 def claim(frame: FrameType) -> Exit | None:
-    """What left during the followed call that has just returned in this frame."""
+    """The exit recorded during the instrumented call that has just returned in this frame, if any."""
     ends = [end for _, end in _followed_calls(frame.f_code) if end <= frame.f_lasti]
     return Exits.awaited.pop((id(frame), ends[-1]), None) if ends else None
 
 
 def report_unclaimed() -> None:
-    """Those calls raised, perhaps over the placeholder, and the program may have gone on."""
+    """For instrumented calls that never returned: the placeholder may have caused an error that was caught."""
     while Exits.awaited:
         Exits.awaited.popitem()[1].report()
 
@@ -89,7 +89,7 @@ def _package(frame: FrameType) -> str:
 
 
 def _first_outside(frame: FrameType, packages: tuple[str, ...]) -> FrameType:
-    """`Tensor.__array__` and the like count as our own."""
+    """The first frame outside these packages. Frames of `Tensor.__array__` and the like are skipped too."""
     while frame.f_back is not None and (
         _package(frame) in packages or frame.f_globals.get("__name__") == "torch._tensor"
     ):

@@ -17,6 +17,7 @@ from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
+from torch_fake.engine.parts.contents import Contents
 from torch_fake.engine.parts.values import Value, ValueLost, is_small, known_value, view_of
 
 # A zero that the program wrote becomes infinite in a logarithm or as a divisor.
@@ -35,7 +36,7 @@ _KEEPS_SIGNS = {
     "add", "sum", "mean", "cumsum", "max", "min", "amax", "amin", "maximum", "minimum", "_log_softmax",
     "max_pool2d_with_indices",
 }  # fmt: skip
-# Minus infinity is how a mask is written for these. They are taken to be left something that is not masked.
+# Minus infinity is how a mask is written for these. We assume that no row is masked entirely.
 _TAKES_MASKS = (
     "_softmax", "_safe_softmax", "_masked_softmax", "logsumexp", "_log_softmax_backward_data", "nll_loss", "_ctc_loss",
     "_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention", "_native_multi_head",
@@ -45,7 +46,16 @@ _FINITE_AT = {"exp": NEGATIVE, "relu": NEGATIVE, "sigmoid": INFINITE, "tanh": IN
 _POLES = {"log", "log2", "log10", "logit", "reciprocal", "rsqrt"}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "xlogy"}
 _LEAVES_THE_REALS = {*_POLES, *_DIVISIONS, "log1p", "sqrt", "pow", "exp", "acos", "asin", "acosh", "atanh", "erfinv"}
-_BOUNDS = {"p", "ord", "min", "max", "min_val", "max_val", "threshold", "maxnorm"}  # arguments that are no elements
+_BOUNDS = {
+    "p",
+    "ord",
+    "min",
+    "max",
+    "min_val",
+    "max_val",
+    "threshold",
+    "maxnorm",
+}  # arguments that never become elements
 _ELEMENTS = {"value", "other"}
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "random", "bernoulli", "exponential"}
 
@@ -69,20 +79,20 @@ def spread(flags: int) -> int:
 def flags_of(fake: Any) -> int:
     contents = fake._contents
     if not fake._meta.dtype.is_floating_point and contents.value is None:
-        return ZERO if fake._meta.dtype is torch.bool else getattr(contents, "special", 0)
+        return ZERO if fake._meta.dtype is torch.bool else contents.special
     if contents.value is not None and contents.value.shared:  # it may be a whole data set, and may change
         real = known_value(fake)
         return _flags_of_real(real) if real is not None and is_small(real.numel()) else 0
-    value = contents.value if _is_cheap(contents.value) else getattr(contents, "unexamined", None)
-    if value is not None and (contents.value is None or getattr(contents, "examined", None) is not value):
+    value = contents.value if _is_cheap(contents.value) else contents.unexamined
+    if value is not None and (contents.value is None or contents.examined is not value):
         _examine(fake, value)
-    return getattr(contents, "special", 0)
+    return contents.special
 
 
-def add_flags(contents: Any, flags: int) -> None:
+def add_flags(contents: Contents, flags: int) -> None:
     if flags:
-        contents.special = getattr(contents, "special", 0) | flags
-        contents.added = getattr(contents, "added", 0) | flags
+        contents.special |= flags
+        contents.added |= flags
 
 
 def _is_cheap(value: Value | None) -> bool:
@@ -96,13 +106,13 @@ def _examine(fake: Any, value: Value) -> None:
     with real_kernels(), DisableTorchFunction():
         try:
             data = value.get()
-        except (ValueLost, RuntimeError, IndexError):  # the program hears of it if it reads the value
+        except (ValueLost, RuntimeError, IndexError):  # raised again if the program reads the value
             data = None
         if data is not None and not value.uniform:
             count = raw_storage(data).nbytes() // dtype.itemsize
             data = view_of(data, dtype, (count,), (1,), 0) if is_small(count) else None
     if data is not None:
-        contents.special = _flags_of_real(data) | getattr(contents, "added", 0)
+        contents.special = _flags_of_real(data) | contents.added
     contents.examined, contents.unexamined = contents.value, None
 
 
@@ -142,7 +152,7 @@ class NonFiniteTracker(Observer):
         def hook(args: Args, kwargs: Kwargs, result: Any) -> None:
             for at in positions:
                 contents = args[at]._contents
-                special: int = getattr(contents, "special", 0)
+                special = contents.special
                 if special or contents.value is not None or has_mask or (scales and 0 in args[1:]):
                     return _follow(op, op.family, args, kwargs, _targets(op, args, kwargs, result))
 
@@ -162,9 +172,7 @@ def _can_be_special(dtype: torch.dtype) -> bool:
 
 def _follow_each(op: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
     family = op.family.removeprefix("_foreach_")
-    is_quiet = not any(
-        each._contents.value is not None or getattr(each._contents, "special", 0) for each in tensors_in(args)
-    )
+    is_quiet = not any(each._contents.value is not None or each._contents.special for each in tensors_in(args))
     if is_quiet and not _flags_of_scalars(op, family, args, kwargs):
         return
     for at, target in enumerate(args[0] if op.written_names else tensors_in((result,))):
@@ -196,7 +204,7 @@ def _follow(op: Operator, family: str, args: Args, kwargs: Kwargs, targets: list
         if flags is None:
             flags = _result_flags(op, family, args, kwargs)
         kept = flags_of(target) if op.written_names and target._meta.dense_nbytes != contents.nbytes else 0
-        if flags or kept or getattr(contents, "special", 0):
+        if flags or kept or contents.special:
             contents.special, contents.added, contents.unexamined = flags | kept, 0, None
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor
 
-from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
+from torch_fake._torch.dispatcher import DisableTorchFunction, python_dispatch_is_off, real_kernels
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.engine.diagnostics.errors import describe, explain
@@ -20,7 +20,7 @@ from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.contents import Contents
 from torch_fake.engine.parts.metadata import Metadata
-from torch_fake.engine.parts.values import Operand, Value, ValueLost, known_value
+from torch_fake.engine.parts.values import Operand, Value, ValueLost, known_value, literal
 from torch_fake.engine.unknown_numbers import MARK, is_unknown_array
 from torch_fake.engine.unknowns.exits import leave
 from torch_fake.engine.unknowns.non_finite import flags_of
@@ -41,14 +41,25 @@ def shared_memory_of(engine: Engine) -> SharedMemory:
 
 def watch_if_shared(tensor: Any) -> Any:
     engine = this_thread.engine
-    if type(tensor) is Tensor and engine is not None and engine.assumptions.under_command and _is_borrowed(tensor):
-        watch_if_shared(engine.converter.adopt(tensor, "a buffer"))  # as the first op on it would
+    if type(tensor) is Tensor and engine is not None and _is_borrowed(tensor):
+        _share_with_fake(engine, tensor)
     contents = getattr(tensor, "_contents", None)
     if contents is not None and contents.value is not None and contents.value.shared:
         engine = tensor._meta.engine
         if not engine.propagate_real_tensors:
             shared_memory_of(engine).add(contents)
     return tensor
+
+
+def _share_with_fake(engine: Engine, real: Tensor) -> None:
+    """Ops on `real` go to its fake, whose writes have to reach the buffer. A mode that takes no real tensor refuses."""
+    if not engine.allow_non_fake_inputs or python_dispatch_is_off():  # the engine's own buffers need no fake
+        return
+    fake = engine.converter.adopt(real, "a buffer")
+    if not engine.assumptions.under_command and not engine.propagate_real_tensors:  # there, conversion has done it
+        with real_kernels(), DisableTorchFunction():
+            fake._contents.value = literal(real.detach(), shared=True)
+    watch_if_shared(fake)
 
 
 def _is_borrowed(real: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Holding a fake result against the real one."""
+"""Comparing a fake result's metadata with the real one's."""
 
 from collections.abc import Iterator
 from typing import Any

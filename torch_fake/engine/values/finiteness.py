@@ -17,7 +17,7 @@ from torch_fake.engine.observers import Hook, Observer
 from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.values import Value, known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import forget_values, is_marked, is_unknown_array
+from torch_fake.engine.unknown_numbers import is_marked, is_unknown_array, make_unknown
 from torch_fake.engine.unknowns.exits import Exits
 from torch_fake.engine.unknowns.non_finite import NonFiniteTracker, examples, flags_of
 from torch_fake.patching import patch
@@ -33,7 +33,7 @@ _CHECKS = {
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _VALID = "the arguments of a distribution are valid"
-_SEARCHED_ELEMENTS = 1 << 20  # a larger literal is data, or else an unknown array from its first element on
+_SEARCHED_ELEMENTS = 1 << 20  # of a larger literal, only the first element is checked for the NaN payload
 
 
 def assume_healthy(engine: Engine) -> None:
@@ -51,7 +51,7 @@ def _as_array(original: Any, tensor: Tensor, dtype: Any = None, **options: Any) 
 
 
 class _MarkedInputs(Observer):
-    """The NaN that is left of an unknown number is no known value, as a scalar argument or in a literal."""
+    """Makes an op's result unknown if a scalar argument or a literal holds a NaN with our payload."""
 
     def watch(self, op: Operator, args: Args, kwargs: Kwargs, result: Any) -> Hook | None:
         if op.name.startswith("lift_fresh") and not isinstance(args[0], FakeTensor):
@@ -66,18 +66,18 @@ def _holds_mark(real: Tensor) -> bool:
         return False
     with real_kernels(), DisableTorchFunction():
         looked_at = real if real.numel() <= _SEARCHED_ELEMENTS else real[(0,) * real.dim()]
-        if looked_at.itemsize < 2 or looked_at.layout is not torch.strided:  # too narrow for the mark, or not plain
+        if looked_at.itemsize < 2 or looked_at.layout is not torch.strided:  # too narrow for the payload, or not plain
             return False
         return any(map(is_marked, looked_at[looked_at.isnan()].tolist()))
 
 
 def _forget_results_of_mark(args: Args, kwargs: Kwargs, result: Any) -> None:
     if any(map(is_marked, (*args, *kwargs.values()))):
-        forget_values(result, Exits.unfollowed_special)
+        make_unknown(result, Exits.unfollowed_special)
 
 
 def _forget_results(args: Args, kwargs: Kwargs, result: Any) -> None:
-    forget_values(result, Exits.unfollowed_special)
+    make_unknown(result, Exits.unfollowed_special)
 
 
 class _Finiteness(Observer):

@@ -25,7 +25,7 @@ class CpuGenerator(Generator):
 
     def set_state(self, state: torch.Tensor) -> CpuGenerator:
         real = known_value(state) if isinstance(state, FakeTensor) and state.is_cpu else state
-        if real is not None:  # one that is not known is as good as the present one
+        if real is not None:  # an unknown state leaves the generator as it is
             with real_kernels(), DisableTorchFunction():
                 super().set_state(real.clone())
         return self

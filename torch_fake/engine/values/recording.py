@@ -17,7 +17,7 @@ from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.contents import Origin
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.metadata import Metadata, intern, size_key
-from torch_fake.engine.parts.values import Operand, Step, Value, ValueLost, is_small, literal
+from torch_fake.engine.parts.values import Operand, PendingOp, Value, ValueLost, is_small, literal
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.values.partial_writes import PATCHING_OPS, piece_by_piece
 from torch_fake.engine.values.randomness import generator_overload
@@ -155,10 +155,10 @@ class _Recorder:
         depth = 1 + max([operand.value.depth for operand in operands if operand.value], default=0)
         if depth > MAX_CHAIN and not uniform and self.largest > self.cheap_size:
             return
-        step = Step(recipe.on_single_elements if uniform else recipe.in_full, operands, depth)
+        pending_op = PendingOp(recipe.on_single_elements if uniform else recipe.in_full, operands, depth)
         for index, (product, target) in enumerate(zip(products, targets, strict=True)):
             is_single = not product.written and product.nbytes == product.meta.dtype.itemsize if not uniform else True
-            value = Value(product.nbytes, product.meta.dtype if is_single else None, step, index)
+            value = Value(product.nbytes, product.meta.dtype if is_single else None, pending_op, index)
             shared = before[product.source].value if product.written else None
             if shared is not None and shared.shared:
                 value = _write_through(shared, value, product)

@@ -20,12 +20,12 @@ FILLS = {
     "new_zeros", "new_ones", "new_full", "fill", "zero",
 }  # fmt: skip
 COPIES = {"clone", "_to_copy", "copy", "lift_fresh_copy", "alias_copy", "detach_copy", "_pin_memory"}
-# Of equal elements, these give the same answer for one as for many.
+# Reductions whose result for a constant tensor does not depend on its size.
 IDEMPOTENT_REDUCTIONS = {"all", "any", "amax", "amin", "aminmax", "mean", "max", "min"}
 
 
 class Hole:
-    """Stands where a tensor was, so that a recipe keeps no fake alive."""
+    """A placeholder for a tensor argument, so that a recipe keeps no fake alive."""
 
 
 HOLE = Hole()

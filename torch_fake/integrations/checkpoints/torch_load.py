@@ -134,12 +134,13 @@ def _load_archive(
         if not archive.has_record(record) or archive.get_record_size(record) < storage.nbytes():
             raise RuntimeError(f"torch.load: {name_of(file)} is damaged: the data of {record} is missing.")
         if storage.device != META and order.decode() == sys.byteorder:
-            storage.contents.value = source.value(
+            value = source.value(
                 dtype,
                 storage.nbytes(),
                 lambda: archive.get_record(record)[: storage.nbytes()],
                 lambda: archive.get_record_offset(record) if stored() else None,
             )
+            storage.contents.learn(value)
 
     pickled = io.BytesIO(archive.get_record(pickle_file))
     return _Storages(map_location, learn).unpickle(pickled, pickle_module, options)
@@ -190,5 +191,5 @@ def _learn_legacy_values(file: IO[bytes], storages: list[tuple[torch.dtype, Fake
             raise RuntimeError(f"torch.load: {name_of(file)} is truncated: it ends inside a tensor's data.")
         if is_native and storage.device != META:
             read = functools.partial(read_at, file, start, nbytes)
-            storage.contents.value = source.value(dtype, nbytes, read, functools.partial(int, start))
+            storage.contents.learn(source.value(dtype, nbytes, read, functools.partial(int, start)))
     file.seek(place)

@@ -17,6 +17,7 @@ from torch_fake.engine.miss import run_handler
 from torch_fake.engine.operators import Entry, Operator, handler
 from torch_fake.engine.parts.contents import Origin
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.values.transfers import copy_known_value, keeping_values
 from torch_fake.integrations.distributed.checks import check_exchange
 from torch_fake.integrations.distributed.work import Batch, Work, in_flight, on_own_stream
 from torch_fake.patching import patch, ways
@@ -69,7 +70,7 @@ def _deliver(call: Call, exchange: Exchange, root: int | None) -> None:
     own = dict(_own_share(exchange, is_root))
     for place, target in enumerate(received):
         if isinstance(target, FakeTensor):
-            if place in own and _copy_value(own[place], target):
+            if place in own and copy_known_value(own[place], target):
                 continue
             target._contents.forget(Origin(f"another rank, by {kind}"))
 
@@ -84,17 +85,6 @@ def _own_share(exchange: Exchange, is_root: bool) -> list[tuple[int, Any]]:
     if kind in ("all_gather", "gather") and len(sent) == 1 and len(received) == group.size():
         return [(group.rank(), sent[0])]
     return []
-
-
-def _copy_value(source: FakeTensor, target: FakeTensor) -> bool:
-    """Possible where each is the whole of its storage."""
-    value, nbytes = source._contents.value, source._contents.nbytes
-    is_whole = all(t.is_contiguous() and t.nbytes == t._contents.nbytes == nbytes for t in (source, target))
-    if value is None or value.shared or not is_whole:
-        return False
-    target._contents.forget(source._contents.origin)
-    target._contents.value = value
-    return True
 
 
 def _is_concrete(*args: Any, **kwargs: Any) -> bool:
@@ -127,8 +117,5 @@ def _end_coalescing(original: Any, group: Any, device_type: Any) -> Work:
 
 @patch(dist, "_broadcast_coalesced", why="the sender's known values would be lost in the shared buffer")
 def _broadcast_coalesced(original: Any, group: Any, tensors: list[Any], buffer_size: int, src: int = 0) -> None:
-    kept = [t._contents for t in tensors if isinstance(t, FakeTensor)] if group.rank() == src else []
-    before = [(contents.value, contents.origin) for contents in kept]
-    original(group, tensors, buffer_size, src)
-    for contents, (value, origin) in zip(kept, before, strict=True):
-        contents.value, contents.origin = value, origin
+    with keeping_values(tensors if group.rank() == src else ()):
+        original(group, tensors, buffer_size, src)

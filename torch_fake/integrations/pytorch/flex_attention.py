@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.flex import has_other_dispatch_modes, index_with_tensors, with_stride_order
-from torch_fake.engine.unknown_numbers import current_assumptions, forget_values
+from torch_fake._torch.flex import index_with_tensors, with_stride_order
+from torch_fake.engine.unknown_numbers import current_assumptions, make_unknown
 from torch_fake.integrations.pytorch.uncompiled import FUSED
-from torch_fake.patching import patch, when_imported
-from torch_fake.patching.activation import this_thread
+from torch_fake.patching import Scope, patch, when_imported
 
 _MODULE = "torch.nn.attention.flex_attention"
 _IS_COMPILED = "flex_attention is compiled into one kernel"
@@ -47,21 +46,12 @@ class _FusedAttention(torch.autograd.Function):
         return *torch.ops.torch_fake.flex_attention_backward(grad_out, *saved), torch.empty_like(score)
 
 
-def _must_be_runnable() -> bool:
-    """A tracer would record our placeholder ops, which have the right sizes and no kernels."""
-    engine = this_thread.engine
-    assert engine is not None
-    is_watched = has_other_dispatch_modes() and not engine.assumptions.under_command
-    return is_watched or engine.propagate_real_tensors
-
-
 @patch(
     "torch._higher_order_ops.flex_attention:FlexAttentionHOP", "__call__",
+    scope=Scope.SHAPES_ONLY,  # a tracer would record our operators, which have no kernels
     why="uncompiled, it holds the whole matrix of scores",
 )  # fmt: skip
 def _attend(original: Any, op: Any, *args: Any) -> Any:
-    if _must_be_runnable():
-        return original(op, *args)
     *operands, score_mod = args[:4]
     device = operands[0].device
     if torch.is_autocast_enabled(device.type):
@@ -76,7 +66,7 @@ def _attend(original: Any, op: Any, *args: Any) -> Any:
 
 def _mask_of_blocks(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Compiled, `create_block_mask` holds no mask of single positions. One position for each block gives its sizes."""
-    if _must_be_runnable():
+    if not Scope.SHAPES_ONLY.is_active():
         return create(*args, **kwargs)
     call = inspect.signature(create).bind(*args, **kwargs)
     call.apply_defaults()
@@ -85,7 +75,7 @@ def _mask_of_blocks(create: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     rows, columns = (-(-length // size) for length, size in zip(lengths, sizes, strict=True))
     mask = create(**{**call.arguments, "Q_LEN": rows, "KV_LEN": columns, "BLOCK_SIZE": 1, "_compile": False})
     mask.BLOCK_SIZE, mask.seq_lengths = sizes, lengths
-    forget_values(list(vars(mask).values()))
+    make_unknown(list(vars(mask).values()))
     return mask
 
 
