@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from torch_fake import FakeTensor, FakeTensorError, FakeTensorMode
-from torch_fake.engine import patches
+from torch_fake.patching import registry
 
 safetensors = pytest.importorskip("safetensors")
 from safetensors import SafetensorError, safe_open  # noqa: E402
@@ -66,7 +66,7 @@ def test_safe_open_answers_as_the_real_one(real_file, find):
 
 def test_a_handle_survives_an_import_by_torch(real_file):
     with FakeTensorMode(), UNDER_ANOTHER_NAME[0](real_file, "pt") as file:
-        with patches.lifted():
+        with registry.lifted():
             pass
         assert isinstance(file.get_tensor("weight"), FakeTensor)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_fake
-from torch_fake.integrations.native_kernels import guard_extension
+from torch_fake.integrations.pytorch.extensions import guard_extension
 
 
 @pytest.mark.filterwarnings("error:Using `torch.compile")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import FrameType
 from typing import Any
@@ -16,10 +15,10 @@ from torch_fake.engine.operators import Operator
 from torch_fake.engine.parts.devices import CPU
 from torch_fake.engine.parts.values import literal
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.integrations.common.data_loading import LOADING_FOLDERS
 
 _MOST_DRAWN = 64
 _DRAWS = {"rand", "randn", "uniform_", "normal_"}
-_LOADING = (os.path.join("torchvision", "transforms", ""), os.path.join("torch", "utils", "data", ""))
 
 
 class AugmentationDraws(Observer):
@@ -40,6 +39,6 @@ def _draw(op: Operator, args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
 
 def _is_loading_data() -> bool:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not any(folder in frame.f_code.co_filename for folder in _LOADING):
+    while frame is not None and not any(folder in frame.f_code.co_filename for folder in LOADING_FOLDERS):
         frame = frame.f_back
     return frame is not None

@@ -26,19 +26,20 @@ from torch_fake.engine.values.finiteness import assume_healthy
 from torch_fake.mode import FakeTensorMode
 from torch_fake.patching import registry
 from torch_fake.patching.activation import unset_fake_temporarily
-from torch_fake.runner import logged_numbers, other_ranks, pictures, script, tables  # noqa: F401
+from torch_fake.runner import script, standard_library  # noqa: F401
 from torch_fake.runner.augmentation import AugmentationDraws
 from torch_fake.runner.current import this_run
 from torch_fake.runner.processes import child_notes, children, endings, shared_ranks, spawning, threads, unseen
 from torch_fake.runner.processes.child_memory import CardLoad, card_loads, record_peaks, record_releases
 from torch_fake.runner.processes.journal import Journal
 from torch_fake.runner.progress import showing_progress
+from torch_fake.runner.rewriting import preloaded  # noqa: F401
 from torch_fake.runner.rewriting.loading import loading_for_the_run
 from torch_fake.runner.script import Program
 from torch_fake.runner.steps import StepCounter, StepsDone
-from torch_fake.sandbox import downloads, membership, renames, requests  # noqa: F401
+from torch_fake.sandbox import membership, renames, requests  # noqa: F401
 from torch_fake.sandbox.outcome import notes_on
-from torch_fake.sandbox.overlay import native, python_calls  # noqa: F401
+from torch_fake.sandbox.overlay import python_calls, sqlite  # noqa: F401
 from torch_fake.sandbox.policy import Sandbox
 
 _INTERRUPTED = 130

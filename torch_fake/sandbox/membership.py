@@ -8,13 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.sandbox.linux import supervisor
 from torch_fake.sandbox.overlay.tree import Overlay
 from torch_fake.sandbox.policy import Sandbox
-
-guards = functools.partial(patch, scope=Scope.RUN, why="TODO", if_absent="skip")  # TEMPORARY
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,6 +1,6 @@
 """Of HTTP's requests only reads pass: a dry run's made-up checkpoints and metrics would join or replace real ones.
 
-A client that is not named here cannot connect at all.
+A client that has no adapter cannot connect at all.
 """
 
 from __future__ import annotations
@@ -8,17 +8,18 @@ from __future__ import annotations
 import http.client
 import re
 from collections.abc import Iterable
-from types import ModuleType
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import urlsplit
 
 from torch_fake.engine.diagnostics.errors import explain
-from torch_fake.engine.patches import when_imported
 from torch_fake.patching import Scope, patch
 from torch_fake.sandbox import addresses
-from torch_fake.sandbox.membership import guards
 from torch_fake.sandbox.refusals import RefusedRequest
 from torch_fake.sandbox.sockets import checked_client, closed_sandbox
+
+ONLY_READS = "only HTTP requests that read may pass"
+MAY_CONNECT = "a checked HTTP client may connect anywhere"
 
 _HUB_QUESTION = re.compile(r"/api/(models|datasets|spaces|buckets)/[^/]+(/[^/]+)?/paths-info(/[^/]+)?$")
 _EC2_SIGN_IN = "PUT", "169.254.169.254", "/latest/api/token"  # it has no body, and reading from S3 needs it
@@ -38,72 +39,28 @@ def _check(method: str, host: str, port: int | None, url: object, headers: Itera
         raise RefusedRequest(explain(problem, f"{method} {host}{path}", remedy))
 
 
-@patch(http.client.HTTPConnection, "putrequest", scope=Scope.RUN, why="of HTTP's requests only reads pass")
+def checked_request(request: Any) -> AbstractContextManager[None]:
+    """For a client's request object. Inside the block, the client may connect."""
+    _check(request.method, request.url.host, request.url.port, request.url, request.headers)
+    return checked_client()
+
+
+@patch(http.client.HTTPConnection, "putrequest", scope=Scope.RUN, why=ONLY_READS)
 def _begin_request(original: Any, connection: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
     """urllib, requests and boto3 all come through here."""
     _check(method, connection.host, connection.port, url)
     return original(connection, method, url, *args, **options)
 
 
-@patch(http.client.HTTPConnection, "putheader", scope=Scope.RUN, why="of HTTP's requests only reads pass")
+@patch(http.client.HTTPConnection, "putheader", scope=Scope.RUN, why=ONLY_READS)
 def _add_header(original: Any, connection: Any, header: Any, *values: Any) -> Any:
     """A GET can ask to change to another protocol."""
     _check("GET", connection.host, connection.port, "", [header])
     return original(connection, header, *values)
 
 
-@patch(http.client.HTTPConnection, "connect", scope=Scope.RUN, why="a checked HTTP client may connect anywhere")
-def _connect(original: Any, connection: Any) -> Any:
+@patch(http.client.HTTPConnection, "connect", scope=Scope.RUN, why=MAY_CONNECT)
+def connect(original: Any, connection: Any) -> Any:
     """Each request on the connection is checked as it begins."""
     with checked_client():
         return original(connection)
-
-
-@when_imported("urllib3.connection")
-def _adapt_urllib3(module: ModuleType) -> None:
-    guards(module.HTTPConnection, "_new_conn")(_connect)
-
-
-@when_imported("httpx")
-@when_imported("httpx2")
-def _adapt_httpx(module: ModuleType) -> None:
-    @guards(module.HTTPTransport, "handle_request")
-    def send(original: Any, transport: Any, request: Any) -> Any:
-        """Every request that goes to a socket, those after a redirection too."""
-        _check(request.method, request.url.host, request.url.port, request.url, request.headers)
-        with checked_client():
-            return original(transport, request)
-
-    @guards(module.AsyncHTTPTransport, "handle_async_request")
-    async def send_later(original: Any, transport: Any, request: Any) -> Any:
-        """Every request that goes to a socket, those after a redirection too."""
-        _check(request.method, request.url.host, request.url.port, request.url, request.headers)
-        with checked_client():
-            return await original(transport, request)
-
-
-@when_imported("aiohttp.connector")
-def _adapt_aiohttp(module: ModuleType) -> None:
-    @guards(module.BaseConnector, "connect")
-    async def connect(original: Any, connector: Any, req: Any, *args: Any, **options: Any) -> Any:
-        """Every request asks for a connection, also where one is kept alive."""
-        _check(req.method, req.url.host, req.url.port, req.url, req.headers)
-        with checked_client():
-            return await original(connector, req, *args, **options)
-
-
-@when_imported("wandb")
-def _adapt_wandb(module: ModuleType) -> None:
-    @guards(module, "init")
-    def init(original: Any, *args: Any, **options: Any) -> Any:
-        """Its argument counts for more than the environment."""
-        return original(*args, **(options | {"mode": "disabled"} if closed_sandbox() else options))
-
-
-@when_imported("huggingface_hub.hf_api")
-def _adapt_hub(module: ModuleType) -> None:
-    @guards(module.HfApi, "create_commit", "create_repo", "preupload_lfs_files", "upload_large_folder")
-    def refuse(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Also with --allow-uploads: fake weights would replace a model's real ones."""
-        problem = "a dry run does not change repositories on the Hugging Face Hub."
-        raise RefusedRequest(explain(problem, f"HfApi.{original.__name__}", "Turn off push_to_hub for this run."))

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 
+from torch_fake.integrations.common.bytecode import nested_code
 from torch_fake.runner.rewriting.syntax import NUMERIC_MODULES, compile_rewritten, without_collecting
 
 _LOAD_GLOBAL, _LOAD_CONST, _LOAD_ATTR = dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_CONST"], dis.opmap["LOAD_ATTR"]
@@ -54,13 +55,6 @@ def rewritten_function(function: FunctionType) -> FunctionType:
     code = _rewritten_code(code, lines, classes, {})
     twin = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     return functools.update_wrapper(twin, function)  # type: ignore[return-value]
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from nested_code(constant)
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, int]]:

@@ -11,15 +11,15 @@ from types import CodeType, ModuleType
 
 from torch_fake.engine.diagnostics.frames import is_user_file
 from torch_fake.engine.unknowns.exits import ARRAY_LIBRARIES, DISPLAYS, report_unclaimed
+from torch_fake.integrations import libraries
 from torch_fake.patching.activation import this_thread
-from torch_fake.runner.rewriting import bytecode_readers  # noqa: F401
 from torch_fake.runner.rewriting.library_code import with_rewritten_functions
 from torch_fake.runner.rewriting.syntax import rewritten
 from torch_fake.sandbox.membership import using
 from torch_fake.sandbox.policy import is_within
 
 # Following unknown numbers through these would cost much at import, and would not get far.
-_LEFT_AS_THEY_ARE = {*ARRAY_LIBRARIES, *DISPLAYS, "PIL", "sympy", "mpmath", "triton", "numba"}
+_LEFT_AS_THEY_ARE = {*ARRAY_LIBRARIES, *DISPLAYS, "sympy", "mpmath"}
 
 
 class UserLoader(SourceFileLoader):
@@ -48,13 +48,17 @@ class _Finder:
         if spec is not None and type(spec.loader) is SourceFileLoader and is_user_file(file := spec.loader.path):
             if self._is_users(file):
                 spec.loader = UserLoader(name, file)
-            elif this_thread.engine is not None and name.partition(".")[0] not in _LEFT_AS_THEY_ARE:
+            elif this_thread.engine is not None and _may_rewrite(name.partition(".")[0]):
                 spec.loader = _LibraryLoader(name, file)
         return spec
 
     def _is_users(self, file: str) -> bool:
         file = os.path.abspath(this_thread.overlay.virtual(file) if this_thread.overlay else file)
         return "-packages" not in file and any(is_within(file, folder) for folder in self.folders)
+
+
+def _may_rewrite(package: str) -> bool:
+    return package not in _LEFT_AS_THEY_ARE and libraries.may_rewrite(package)
 
 
 def _find_in_scratch(name: str, path: Sequence[str] | None) -> ModuleSpec | None:

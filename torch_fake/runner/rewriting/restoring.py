@@ -6,7 +6,6 @@ import functools
 import math
 import re
 import sys
-from collections import deque
 from collections.abc import Mapping
 from types import FunctionType, MethodType, WrapperDescriptorType
 from typing import Any
@@ -28,25 +27,15 @@ from torch_fake.engine.unknown_numbers import (
 )
 from torch_fake.engine.unknowns.exits import Exit, Exits, claim
 from torch_fake.engine.unknowns.non_finite import add_flags, spread
-from torch_fake.integrations.extremes import extreme, extreme_of_two, in_order
+from torch_fake.integrations.common.min_max import extreme, extreme_of_two, in_order
+from torch_fake.integrations.common.unknown_data import for_numpy, operand, restore
 
 _awaited = Exits.awaited
 _CONVERSION = re.compile(r"%(\([^)]*\))?([-#0 +]*)(\d*)(?:\.\d*)?[hlL]?([a-zA-Z%])")
 
 
-def restore(value: Any) -> Any:
-    kind = type(value)
-    if kind is float:
-        return UnknownNumber(special=Exits.unfollowed_special) if value != value and is_marked(value) else value
-    if kind.__module__ == "numpy":
-        from torch_fake.engine.unknowns.arrays import restore_mark
-
-        return restore_mark(value)
-    return value
-
-
 def result(value: Any, marker: str) -> Any:
-    """Takes the result of a followed call. `marker` is there for `unknown_exits` to find in the bytecode."""
+    """Takes the result of a followed call. `marker` is there for `exits.leave` to find in the bytecode."""
     if _awaited and (exit := claim(sys._getframe(1))) is not None:
         return _made_unknown(value, exit)
     return restore(value) if Exits.any_unfollowed else value
@@ -68,25 +57,6 @@ def _made_unknown(value: Any, exit: Exit) -> Any:
     elif not isinstance(value, Unknown):
         exit.report()  # the call has put it somewhere else
     return value
-
-
-def operand(value: Any) -> Any:
-    """For what is about to be compared or ranked. After `losses[epoch] = loss`, an array is unknown in part."""
-    if type(value).__module__ != "numpy":
-        return restore(value)
-    from torch_fake.engine.unknowns.arrays import restore_mark
-
-    return restore_mark(value, in_part=True)
-
-
-def for_numpy(value: Any) -> Any:
-    """numpy would strip a list of unknown numbers before anything of ours is called: its `argmin` would be 0."""
-    numbers = list(value) if isinstance(value, deque) else value
-    if not isinstance(numbers, (list, tuple)) or not holds_unknown(numbers):
-        return operand(value) if Exits.any_unfollowed else value
-    from torch_fake.engine.unknowns.arrays import array_of_list
-
-    return array_of_list(numbers)
 
 
 def foreign(callee: Any) -> Any:

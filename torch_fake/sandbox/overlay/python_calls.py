@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from torch_fake.engine.patches import when_imported
 from torch_fake.patching import ways
 from torch_fake.patching.activation import this_thread
 from torch_fake.patching.interrupts import Undo
@@ -263,13 +262,6 @@ def _by_name(function: Any) -> Any:
 redirects("tarfile", "bltn_open")(_open)
 redirects("bz2", "_builtin_open")(_open)
 redirects("tokenize", "_builtin_open")(_open)
-
-
-@when_imported("numpy.lib._datasource")
-def _redirect_numpy_text_files(module: ModuleType) -> None:
-    @redirects(module._FileOpeners, "__getitem__")
-    def opener_for(original: Any, openers: Any, extension: str | None) -> Any:
-        return open if extension is None else original(openers, extension)
 
 
 def _is_file_function(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""The safetensors library in a mode: `safe_open`, and the functions of `safetensors.torch`."""
+"""safetensors: a mode reads only a file's header, and saves fakes in a small file that the real library refuses."""
 
 from __future__ import annotations
 
@@ -12,14 +12,22 @@ import torch
 from torch import Tensor
 
 from torch_fake.cuda.machine import current_machine
-from torch_fake.engine import patches
-from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
+from torch_fake.engine.diagnostics.errors import (
+    UnsupportedFakeTensorException,
+    describe,
+    explain,
+)
 from torch_fake.engine.parts.devices import CPU, as_device
-from torch_fake.engine.patches import replace_everywhere, when_imported
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.checkpoints.safetensors_files import Entry, encode, read_entries, refusal
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
+from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import depth, this_thread, unset_fake_temporarily
+from torch_fake.patching.interrupts import Undo
+from torch_fake.patching.versions import Support
+from torch_fake.sandbox.overlay.native import reads, redirect_path, writes
+
+SUPPORT = Support("safetensors", oldest="0.8", tested="0.8")
 
 _TORCH_NAMES = ("pt", "torch", "pytorch")
 
@@ -79,75 +87,76 @@ class Slice:
             return select(self._entry.load(engine)).to(self._file.device)
 
 
+# For callers that hold the real class under another name. Its instances take no attributes or weak references.
+_by_handle: dict[int, OpenFile] = {}
+
+
+@patch("safetensors:safe_open", "__init__", way=ways.value, why="a handle of the real class gives fakes too")
+def _recording_handles(original: Any) -> Any:
+    def initialise(handle: object, filename: Any, framework: str, *args: Any, **kwargs: Any) -> None:
+        _by_handle.pop(id(handle), None)
+        if this_thread.engine is not None and framework in _TORCH_NAMES:
+            _by_handle[id(handle)] = OpenFile(filename, framework, *args, **kwargs)
+
+    return initialise
+
+
+@patch(
+    "safetensors:safe_open", "get_tensor", "get_tensors", "get_slice", why="a handle of the real class gives fakes too"
+)
+def _read(original: Callable[..., Any], handle: object, *args: Any, **kwargs: Any) -> Any:
+    if id(handle) in _by_handle:
+        return getattr(_by_handle[id(handle)], original.__name__)(*args, **kwargs)
+    with unset_fake_temporarily():
+        return original(handle, *args, **kwargs)
+
+
+@patch("safetensors:safe_open", way=ways.custom, why="handles are forgotten with the last mode")
+def _forget_handles(undo: list[Undo]) -> None:
+    # Patches are also lifted for a moment whenever torch imports a part of itself.
+    undo.append(lambda: None if depth() else _by_handle.clear())
+
+
+@patch("safetensors", "safe_open", way=ways.everywhere, why="only the file's header is read")
 def _safe_open(original: Callable[..., Any], filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
     return (OpenFile if framework in _TORCH_NAMES else original)(filename, framework, *args, **kwargs)
-
-
-@when_imported("safetensors")
-def _adapt_safe_open(package: ModuleType) -> None:
-    _adapt_real_handles(package.safe_open)
-    replace_everywhere(package, {"safe_open": _safe_open})
-
-
-def _adapt_real_handles(real_class: type) -> None:
-    """For callers that hold the class under another name. Its instances take no attributes or weak references."""
-    by_id: dict[int, OpenFile] = {}
-
-    def initialise(handle: object, filename: Any, framework: str, *args: Any, **kwargs: Any) -> None:
-        by_id.pop(id(handle), None)
-        if this_thread.engine is not None and framework in _TORCH_NAMES:
-            by_id[id(handle)] = OpenFile(filename, framework, *args, **kwargs)
-
-    def read(method: str, original: Callable[..., Any], handle: object, *args: Any, **kwargs: Any) -> Any:
-        if id(handle) in by_id:
-            return getattr(by_id[id(handle)], method)(*args, **kwargs)
-        with unset_fake_temporarily():
-            return original(handle, *args, **kwargs)
-
-    def forget_after_last_mode() -> None:
-        if not depth():  # patches are also lifted for a moment whenever torch imports a part of itself
-            by_id.clear()
-
-    patches.while_held(lambda undo: undo.append(forget_after_last_mode))
-    patches.assign(real_class, "__init__", lambda original: initialise)
-    for method in "get_tensor", "get_tensors", "get_slice":
-        if hasattr(real_class, method):
-            patches.replaces(real_class, method)(functools.partial(read, method))
 
 
 class _Fakes(dict[str, FakeTensor]):
     """Passed to the writers in place of the tensors' addresses."""
 
 
-@when_imported("safetensors.torch")
-def _adapt_functions(module: ModuleType) -> None:
-    """`save_file`, `load` and the rest are imported by name everywhere, so what they call is replaced."""
+# `save_file`, `load` and the rest are imported by name everywhere, so what they call is patched.
+@patch("safetensors.torch", "deserialize", why="only the header is read")
+def _deserialize(original: Any, data: bytes) -> Any:
+    return read_entries(io.BytesIO(data))[0]
 
-    @patches.replaces(module, "deserialize")
-    def deserialize(original: Any, data: bytes) -> Any:
-        return read_entries(io.BytesIO(data))[0]
 
-    @patches.replaces(module, "_view2torch")
-    def to_tensors(original: Any, entries: dict[str, Entry]) -> Any:
-        return {name: entry.load(current_machine().engine) for name, entry in entries.items()}
+@patch("safetensors.torch", "_view2torch", why="loaded tensors are fake")
+def _to_tensors(original: Any, entries: dict[str, Entry]) -> Any:
+    return {name: entry.load(current_machine().engine) for name, entry in entries.items()}
 
-    @patches.replaces(module, "serialize")
-    def serialize(original: Any, tensors: Any, metadata: Any = None) -> bytes:
-        return encode(tensors, metadata) if isinstance(tensors, _Fakes) else original(tensors, metadata=metadata)
 
-    @patches.replaces(module, "serialize_file")
-    def serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
-        if not isinstance(tensors, _Fakes):
-            return original(tensors, filename, metadata=metadata)
-        require_replaceable(filename)
-        data = encode(tensors, metadata)
-        with open(filename, "wb") as file:
-            file.write(data)
-        return None
+@patch("safetensors.torch", "serialize", why="fakes have no bytes to save")
+def _serialize(original: Any, tensors: Any, metadata: Any = None) -> bytes:
+    return encode(tensors, metadata) if isinstance(tensors, _Fakes) else original(tensors, metadata=metadata)
 
-    # This one stays after the mode has exited, as its fakes do: the library would read their made-up addresses.
-    name = "_flatten_as_ptr" if hasattr(module, "_flatten_as_ptr") else "_flatten"
-    setattr(module, name, functools.partial(_flatten, module, getattr(module, name)))
+
+@patch("safetensors.torch", "serialize_file", why="fakes have no bytes to save")
+def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    if not isinstance(tensors, _Fakes):
+        return original(tensors, filename, metadata=metadata)
+    require_replaceable(filename)
+    data = encode(tensors, metadata)
+    with open(filename, "wb") as file:
+        file.write(data)
+    return None
+
+
+@patch("safetensors.torch", "_flatten_as_ptr", way=ways.once, why="the library would read the fakes' made-up addresses")
+def _guard_addresses(module: Any) -> None:
+    """This one stays after the mode has exited, as its fakes do."""
+    module._flatten_as_ptr = functools.partial(_flatten, module, module._flatten_as_ptr)
 
 
 def _flatten(module: ModuleType, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -169,3 +178,8 @@ def _flatten(module: ModuleType, original: Callable[..., Any], tensors: Any, *ar
     if shared := [names for names in module._find_shared_tensors(tensors) if len(names) > 1]:
         raise RuntimeError(f"Some tensors share memory, which safetensors cannot save: {shared}. Use `save_model`.")
     return _Fakes({name: engine.converter.convert(value) for name, value in tensors.items()})
+
+
+for _module in "safetensors", "safetensors.torch", "safetensors.numpy":
+    redirect_path(_module, "serialize_file", 1, "filename", writes)
+    redirect_path(_module, "safe_open", 0, "filename", reads)

@@ -1,17 +1,14 @@
-"""`min`, `max` and the like compare numbers only to give them back, so of unknown ones they give unknown ones."""
+"""`min`, `max` and `sorted` of unknown numbers give unknown numbers, instead of failing at the comparison."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from torch_fake.engine import patches
 from torch_fake.engine.diagnostics.frames import drop_own_frame
-from torch_fake.engine.patches import when_imported
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, flags_in, is_marked
 from torch_fake.engine.unknowns.exits import Exits
@@ -117,8 +114,6 @@ def _of_tensors(choose: Callable[..., Any], values: Sequence[Any]) -> Any:
     return functools.reduce(choose, tensors)
 
 
-@when_imported("torch.optim._adafactor")
-@when_imported("transformers.optimization")
-def _adapt_adafactor(module: ModuleType) -> None:
-    """It keeps each step size above a floor with Python's own `max`."""
-    patches.assign(module, "max", lambda original: functools.partial(extreme, max))
+def max_of_unknowns(absent: None) -> Any:
+    """To shadow the builtin in a module that the rewriter does not reach."""
+    return functools.partial(extreme, max)

@@ -1,11 +1,10 @@
-"""pandas and pyarrow hold an unknown number as a marked NaN, which pandas would skip as missing."""
+"""pandas holds an unknown number as a NaN payload, which it would skip as missing."""
 
 from __future__ import annotations
 
-from types import ModuleType
+import functools
 from typing import Any
 
-from torch_fake.engine.patches import replaces, when_imported
 from torch_fake.engine.unknown_numbers import (
     COMPUTED,
     MARK,
@@ -15,17 +14,25 @@ from torch_fake.engine.unknown_numbers import (
     needs_value,
     with_bare_data,
 )
+from torch_fake.patching import Scope, patch
+from torch_fake.patching.versions import Support
 
-_SUMMARIES = (
-    "mean", "median", "sum", "prod", "min", "max", "std", "var", "sem", "quantile", "cumsum", "cummin", "cummax",
-    "first", "last", "describe", "corr",
-)  # fmt: skip
+SUPPORT = Support("pandas", oldest="2.3", tested="3.1")
+
+_MOMENTS = ("mean", "sum", "std", "var", "corr")
+_OF_WINDOWS = (*_MOMENTS, "median", "min", "max", "sem", "quantile")
+_OF_TABLES = (*_OF_WINDOWS, "prod", "cumsum", "cummin", "cummax", "describe")
+_ENDS = ("first", "last")
 _NEED_VALUES = (
-    "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "eq", "ne", "lt", "le", "gt", "ge", "between", "isin",
-    "idxmin", "idxmax", "argmin", "argmax", "argsort", "sort_values", "nlargest", "nsmallest", "rank", "value_counts",
-    "unique", "nunique", "mode", "drop_duplicates",
+    "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "eq", "ne", "lt", "le", "gt", "ge", "isin",
+    "idxmin", "idxmax", "sort_values", "nlargest", "nsmallest", "rank", "value_counts", "nunique", "mode",
+    "drop_duplicates",
 )  # fmt: skip
 _COLUMNS_AT = {"sort_values": (0, "by"), "nlargest": (1, "columns"), "nsmallest": (1, "columns")}
+
+_summarises = functools.partial(patch, scope=Scope.RUN, why="a summary would skip unknown numbers as missing")
+_needs_values = functools.partial(patch, scope=Scope.RUN, why="it would compare or rank unknown numbers as NaN")
+_stores = functools.partial(patch, scope=Scope.RUN, why="pandas would store an unknown number as an object")
 
 
 def _is_marked(table: Any) -> bool:
@@ -35,6 +42,15 @@ def _is_marked(table: Any) -> bool:
     return isinstance(table, Unknown) or any(is_marked_in_part(block.values) for block in blocks)
 
 
+@_summarises("pandas:Series", *_OF_TABLES)
+@_summarises("pandas:DataFrame", *_OF_TABLES)
+@_summarises("pandas.core.groupby:SeriesGroupBy", *_OF_TABLES, *_ENDS)
+@_summarises("pandas.core.groupby:DataFrameGroupBy", *_OF_TABLES, *_ENDS)
+@_summarises("pandas.core.window:Rolling", *_OF_WINDOWS)
+@_summarises("pandas.core.window:Expanding", *_OF_WINDOWS)
+@_summarises("pandas.core.window:Rolling", *_ENDS, if_absent="skip")  # new in pandas 3
+@_summarises("pandas.core.window:Expanding", *_ENDS, if_absent="skip")
+@_summarises("pandas.core.window:ExponentialMovingWindow", *_MOMENTS)
 def _summarise(original: Any, source: Any, *args: Any, **options: Any) -> Any:
     result, table = original(source, *args, **options), source if hasattr(type(source), "iloc") else source.obj
     if not _is_marked(table):
@@ -44,12 +60,14 @@ def _summarise(original: Any, source: Any, *args: Any, **options: Any) -> Any:
     if table.ndim == 1 or options.get("axis") in (1, "columns") or original.__name__ == "corr":
         return type(result)(MARK, *result.axes)
     unknown = [name for name, column in table.items() if _is_marked(column)]
-    if result.ndim == 1:  # assigning the mark would store a plain NaN
+    if result.ndim == 1:  # assignment would drop the NaN payload
         return type(result)([MARK if name in unknown else value for name, value in result.items()], result.index)
     result[[name for name in unknown if name in result]] = MARK
     return result
 
 
+@_needs_values("pandas:Series", *_NEED_VALUES, "between", "argmin", "argmax", "argsort", "unique")
+@_needs_values("pandas:DataFrame", *_NEED_VALUES)
 def _with_values(original: Any, table: Any, *args: Any, **options: Any) -> Any:
     """With an assumption, the call goes on as if every unknown number in it were that one."""
     assumptions = current_assumptions()
@@ -78,6 +96,7 @@ def _filled(table: Any, number: float) -> Any:
     return table.mask(marks_in(table.values), number)
 
 
+@patch("pandas.core.dtypes.missing", "_isna_array", scope=Scope.RUN, why="an unknown number is not a missing one")
 def _is_missing(original: Any, values: Any, *args: Any, **options: Any) -> Any:
     from torch_fake.engine.unknowns.arrays import is_marked_in_part, marks_in
 
@@ -85,20 +104,6 @@ def _is_missing(original: Any, values: Any, *args: Any, **options: Any) -> Any:
     return missing & ~marks_in(values) if is_marked_in_part(values) else missing
 
 
-@when_imported("pandas")
-def _adapt_pandas(pandas: ModuleType) -> None:
-    groups, window = pandas.core.groupby, pandas.core.window
-    grouped = groups.SeriesGroupBy, groups.DataFrameGroupBy, window.Rolling, window.Expanding
-    for kind in (pandas.Series, pandas.DataFrame, *grouped, window.ExponentialMovingWindow):
-        replaces(kind, *(name for name in _SUMMARIES if hasattr(kind, name)))(_summarise)
-    for kind in (pandas.Series, pandas.DataFrame):
-        replaces(kind, *(name for name in _NEED_VALUES if hasattr(kind, name)))(_with_values)
-        replaces(kind, "__init__", "__setitem__")(with_bare_data)
-    replaces(pandas.core.indexing._LocationIndexer, "__setitem__")(with_bare_data)
-    replaces(pandas.core.dtypes.missing, "_isna_array")(_is_missing)
-
-
-@when_imported("pyarrow")
-def _adapt_pyarrow(pyarrow: ModuleType) -> None:
-    for owner in (pyarrow, pyarrow.lib):
-        replaces(owner, "array", "scalar")(with_bare_data)
+_stores("pandas:Series", "__init__", "__setitem__")(with_bare_data)
+_stores("pandas:DataFrame", "__init__", "__setitem__")(with_bare_data)
+_stores("pandas.core.indexing:_LocationIndexer", "__setitem__")(with_bare_data)

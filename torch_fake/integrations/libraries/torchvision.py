@@ -1,5 +1,11 @@
-"""torchvision's operators whose sizes depend on data. Its codecs are part of loading data, so they really run."""
+"""torchvision: operators whose sizes depend on data, pictures of unknown data, and image files.
 
+Its codecs and its random transforms are part of loading data, so they really run.
+"""
+
+from __future__ import annotations
+
+import os
 from typing import Any
 
 import torch
@@ -13,7 +19,16 @@ from torch_fake.engine.parts.values import known_value
 from torch_fake.engine.tensors.creation import known_fake, unknown_fake
 from torch_fake.engine.tensors.host_reads import require_value
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.integrations.common.data_loading import LOADING_FOLDERS
+from torch_fake.integrations.common.pictures import from_array, to_tensor
+from torch_fake.patching import Scope, patch
+from torch_fake.patching.versions import Support
+from torch_fake.sandbox.overlay.native import reads, redirect_path, writes
 from torch_fake.symbolic.unbacked import unknown_size
+
+SUPPORT = Support("torchvision", oldest="0.29", tested="0.29")
+
+LOADING_FOLDERS.add(os.path.join("torchvision", "transforms", ""))
 
 
 def _is_codec(op: Operator) -> bool:
@@ -45,3 +60,16 @@ def suppress_boxes(call: Call, boxes: FakeTensor, scores: FakeTensor, threshold:
     with real_kernels(), DisableTorchFunction():
         result = call.func(real_boxes.to(dtype), real_scores.to(dtype), threshold)
     return known_fake(call.engine, call.op.origin, result, call.device)
+
+
+_FUNCTIONAL, _V2 = "torchvision.transforms.functional", "torchvision.transforms.v2.functional"
+_NOT_BLACK = "a black picture of unknown data must not give known values"
+
+patch(_FUNCTIONAL, "_Image_fromarray", scope=Scope.RUN, why="a picture cannot hold unknown data")(from_array)
+patch(_FUNCTIONAL, "to_tensor", "pil_to_tensor", scope=Scope.RUN, why=_NOT_BLACK)(to_tensor)
+patch(_V2, "to_tensor", "pil_to_tensor", scope=Scope.RUN, why=_NOT_BLACK)(to_tensor)
+patch(f"{_V2}._type_conversion", "pil_to_tensor", scope=Scope.RUN, why=_NOT_BLACK)(to_tensor)
+
+for _module in "torchvision.io.image", "torchvision.io":
+    redirect_path(_module, "write_file", 0, "filename", writes)
+    redirect_path(_module, "read_file", 0, "path", reads)

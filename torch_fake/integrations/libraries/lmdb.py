@@ -1,0 +1,27 @@
+"""LMDB: its environments under the Python overlay, with a copy-up of one that is opened for writing."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from torch_fake.patching.versions import Support
+from torch_fake.sandbox.overlay.native import redirect_path
+from torch_fake.sandbox.overlay.redirection import Translating, resolve, to_read, to_write
+
+SUPPORT = Support("lmdb", oldest="1.7", tested="1.7")
+
+
+def _opens_lmdb(path: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    if kwargs.get("readonly"):
+        kwargs["lock"] = False  # a reader would write its lock file
+        return to_read(path)
+    with Translating(path) as overlay:
+        data = os.path.join(resolve(overlay, path), "data.mdb")
+        if overlay.exists(data):
+            overlay.for_writing(data, keep=True)
+    return to_write(path, keep=True)
+
+
+redirect_path("lmdb", "open", 0, "path", _opens_lmdb)
+redirect_path("lmdb", "Environment", 0, "path", _opens_lmdb)
