@@ -1,7 +1,6 @@
 """Adapters for the rest of torch and for other libraries."""
 
 import importlib
-import pkgutil
 
 import torch
 

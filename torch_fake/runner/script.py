@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import gc
 import importlib.util
 import os
 import pkgutil
@@ -12,16 +13,27 @@ import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 
 from torch_fake import package
 from torch_fake.engine.diagnostics.errors import FakeTensorError
-from torch_fake.runner.rewriting.loading import UserLoader
+from torch_fake.runner.rewriting.loading import users_code
 from torch_fake.runner.rewriting.syntax import rewritten
 
 _OWN_FRAMES = (
     *(f"{package.FOLDER}{name}{os.sep}" for name in ("runner", "sandbox", "patching")),
     "<frozen runpy>",
     runpy.__file__,
+)
+_CODE_AND_CONSTANTS = (
+    types.ModuleType,
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    str,
+    int,
+    float,
+    os.PathLike,
 )
 
 
@@ -80,12 +92,11 @@ def as_main(program: Program) -> Iterator[types.ModuleType]:
 def execute(program: Program, main: types.ModuleType) -> None:
     if program.is_file:
         path = os.path.abspath(program.target)
-        loader = UserLoader("__main__", path)
         try:
-            code = loader.get_code("__main__")
+            code = users_code(path)
         except OSError as error:
             raise ProgramNotFound(f"can't open file {path!r}: {error.strerror}") from None
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         exec(code, vars(main))
     elif program.switch == "-c":
         exec(rewritten(program.target.encode(), "<string>"), vars(main))
@@ -100,6 +111,17 @@ def _require_module(program: Program) -> None:
     top = program.target.partition(".")[0]
     if program.switch and not (top and importlib.util.find_spec(top)):
         raise ProgramNotFound(f"no module named {program.target!r}")
+
+
+def close_what_is_left(main: types.ModuleType, *, is_in_use: bool) -> None:
+    """Files and writers that the script left open flush when they are freed, which must happen inside the run."""
+    names = vars(main)
+    for name in reversed(list(names)):
+        kind = type(names[name])
+        may_hold_one = not is_in_use and not name.startswith("__") and not issubclass(kind, _CODE_AND_CONSTANTS)
+        if may_hold_one or hasattr(kind, "__del__"):
+            names[name] = None
+    gc.collect(1)
 
 
 def show_uncaught(error: BaseException) -> None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import gc
 import multiprocessing
 import os
-import pickle
 import sys
 import threading
 import time
@@ -15,35 +13,31 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
 
 from torch_fake.engine.diagnostics import refusals
-from torch_fake.engine.diagnostics.assumptions import Assumption
+from torch_fake.engine.unknowns.exits import report_unclaimed
 from torch_fake.engine.values.finiteness import assume_healthy
 from torch_fake.mode import FakeTensorMode
 from torch_fake.patching import registry
 from torch_fake.patching.activation import unset_fake_temporarily
-from torch_fake.runner import script, standard_library  # noqa: F401
+from torch_fake.runner import patches, script  # noqa: F401
 from torch_fake.runner.augmentation import AugmentationDraws
 from torch_fake.runner.current import this_run
 from torch_fake.runner.processes import child_notes, children, endings, shared_ranks, spawning, threads, unseen
 from torch_fake.runner.processes.child_memory import CardLoad, card_loads, record_peaks, record_releases
 from torch_fake.runner.processes.journal import Journal
 from torch_fake.runner.progress import showing_progress
-from torch_fake.runner.rewriting import preloaded  # noqa: F401
-from torch_fake.runner.rewriting.loading import loading_for_the_run
 from torch_fake.runner.script import Program
 from torch_fake.runner.steps import StepCounter, StepsDone
-from torch_fake.sandbox import membership, renames, requests  # noqa: F401
+from torch_fake.sandbox import membership
 from torch_fake.sandbox.outcome import notes_on
-from torch_fake.sandbox.overlay import python_calls, sqlite  # noqa: F401
 from torch_fake.sandbox.policy import Sandbox
 
 _INTERRUPTED = 130
-_CODE_AND_CONSTANTS = (ModuleType, type, FunctionType, BuiltinFunctionType, str, int, float, os.PathLike)
 
 
 class Session:
@@ -117,10 +111,10 @@ class Session:
             with self.scope:
                 self._execute(main)
                 if os.getpid() != pid:  # a copy from `os.fork` has reached the script's end, and has no report to write
-                    _close_what_is_left(main, is_in_use=False)
+                    script.close_what_is_left(main, is_in_use=False)
                     self.leave(self.status)
                     endings.exit_now(self.status)
-            _close_what_is_left(main, is_in_use=any(thread.is_alive() for thread in self.threads))
+            script.close_what_is_left(main, is_in_use=any(thread.is_alive() for thread in self.threads))
 
     def end_suddenly(self, ending: endings.SuddenExit) -> NoReturn:
         """Report from the calling thread, wherever the program is, and end the process."""
@@ -180,15 +174,18 @@ class Session:
         child_notes.send_notes(self.mode, self.journal)
 
     def leave(self, status: int = 0) -> None:
-        """A child's last words."""
+        """Send a child's last notes to its parent, and mark it as finished."""
         unseen.note_how_child_ended(self, status)
         child_notes.send_last_notes(self.mode, self.journal)
         self.journal.write("finished")
 
     @contextmanager
     def taking_the_process(self) -> Iterator[None]:
-        with registry.held_for_run(), loading_for_the_run(*self.folders), self.joined(), self.steps.counting():
-            yield
+        try:
+            with registry.held_for_run(), self.joined(), self.steps.counting():
+                yield
+        finally:
+            report_unclaimed()
 
     def stay_dry(self) -> None:
         """For the rest of the process: the program's finalisers still run when the interpreter shuts down."""
@@ -232,67 +229,3 @@ class Session:
         elapsed = timedelta(seconds=int(time.perf_counter() - self._started))
         step = f"step {self.steps.count:,}" + (f" of {limit:,}" if limit else "")
         return f"torch-fake: {step}, {cache.hits + cache.misses:,} ops, {elapsed}"
-
-    def child_settings(self) -> _ChildSettings:
-        """For a process that is about to start."""
-        self.expect_child()
-        mode, visibility = self.mode, self.mode.machine.visibility
-        return _ChildSettings(
-            self.folders, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
-            mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
-            self.steps.limit, self.sandbox, self.pid, time.monotonic(),
-        )  # fmt: skip
-
-
-def _close_what_is_left(main: ModuleType, *, is_in_use: bool) -> None:
-    """Files and writers that the script left open flush when they are freed, which must happen inside the run."""
-    names = vars(main)
-    for name in reversed(list(names)):
-        kind = type(names[name])
-        may_hold_one = not is_in_use and not name.startswith("__") and not issubclass(kind, _CODE_AND_CONSTANTS)
-        if may_hold_one or hasattr(kind, "__del__"):
-            names[name] = None
-    gc.collect(1)
-
-
-class _ChildSettings(NamedTuple):
-    folders: Sequence[str]
-    gpu: str
-    gpus: int
-    has_any_card: bool
-    context_bytes: int
-    raise_when_full: bool
-    given: list[Assumption]
-    steps: int | None
-    sandbox: Sandbox
-    parent: int
-    born: float
-
-    def session(self, program: Program) -> Session:
-        mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
-        mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
-        mode.assumptions.given = self.given
-        mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
-        session = Session(program, mode, self.sandbox, steps=self.steps)
-        session.folders = [*session.folders, *self.folders]
-        with membership.using(self.sandbox):
-            membership.expect_other_processes()
-        # A shell starts its programs long after it got these settings. This one is at least as old as its CPU time.
-        is_direct = os.getppid() == self.parent
-        session.become_child(self.parent, self.born if is_direct else time.monotonic() - time.thread_time())
-        return session
-
-
-def run_as_child(settings_file: str, words: Sequence[str]) -> int:
-    """Another Python program that the script has started."""
-    with open(settings_file, "rb") as file:
-        session = pickle.load(file).session(Program.parse(words))
-    try:
-        session.run_program()
-    except script.ProgramNotFound as error:
-        print(f"{sys.executable}: {error}", file=sys.stderr)
-        session.leave(2)
-        return 2
-    session.leave(session.status)
-    session.stay_dry()
-    return session.status

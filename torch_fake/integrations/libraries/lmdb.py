@@ -9,7 +9,7 @@ from torch_fake.patching.versions import Support
 from torch_fake.sandbox.overlay.native import redirect_path
 from torch_fake.sandbox.overlay.redirection import Translating, resolve, to_read, to_write
 
-SUPPORT = Support("lmdb", oldest="1.7", tested="1.7")
+SUPPORT = Support("lmdb", oldest="1.7", tested="3.0")
 
 
 def _opens_lmdb(path: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

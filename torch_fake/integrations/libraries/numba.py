@@ -8,7 +8,7 @@ from torch_fake.integrations.common.bytecode import as_written
 from torch_fake.patching import Scope, patch
 from torch_fake.patching.versions import Support
 
-SUPPORT = Support("numba", oldest="0.62", tested="0.62")
+SUPPORT = Support("numba", oldest="0.62", tested="0.68")
 REWRITE = False  # it compiles its own functions too
 
 

@@ -8,7 +8,7 @@ from torch_fake.patching import Scope, patch
 from torch_fake.patching.versions import Support
 from torch_fake.sandbox.sockets import closed_sandbox
 
-SUPPORT = Support("wandb", oldest="0.23", tested="0.23")
+SUPPORT = Support("wandb", oldest="0.23", tested="0.32")
 
 
 @patch("wandb", "init", scope=Scope.RUN, why="its `mode` argument overrides WANDB_MODE")

@@ -19,6 +19,7 @@ from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
 from torch_fake.runner.current import this_run
 from torch_fake.runner.processes import startup
+from torch_fake.runner.processes.joining import ChildSettings
 from torch_fake.sandbox.environment import for_child
 from torch_fake.sandbox.membership import expect_other_processes, using
 from torch_fake.sandbox.overlay.redirection import is_path, to_read
@@ -47,7 +48,7 @@ def invite_children(session: Session) -> None:
 
 def _saved_settings(session: Session) -> str:
     with tempfile.NamedTemporaryFile(dir=session.sandbox.startup, suffix=".run", delete=False) as file:
-        pickle.dump(session.child_settings(), file)
+        pickle.dump(ChildSettings.of(session), file)
     return file.name
 
 

@@ -61,7 +61,7 @@ def _main() -> None:
     import torch_fake  # noqa: F401
 
     del sys.path[0]
-    from torch_fake.runner.session import run_as_child
+    from torch_fake.runner.processes.joining import run_as_child
 
     program = ["-c", sys.stdin.read(), *sys.argv[2:]] if sys.argv[1] == "-" else sys.argv[1:]
     sys.exit(run_as_child(os.environ.pop("TORCH_FAKE_RUN", settings["run"]), program))

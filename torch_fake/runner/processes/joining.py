@@ -1,0 +1,77 @@
+"""How a new interpreter joins its parent's run."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch_fake.engine.diagnostics.assumptions import Assumption
+from torch_fake.mode import FakeTensorMode
+from torch_fake.runner import script
+from torch_fake.runner.processes import child_notes
+from torch_fake.runner.script import Program
+from torch_fake.sandbox import membership
+from torch_fake.sandbox.policy import Sandbox
+
+if TYPE_CHECKING:
+    from torch_fake.runner.session import Session
+
+
+class ChildSettings(NamedTuple):
+    folders: Sequence[str]
+    gpu: str
+    gpus: int
+    has_any_card: bool
+    context_bytes: int
+    raise_when_full: bool
+    given: list[Assumption]
+    steps: int | None
+    sandbox: Sandbox
+    parent: int
+    born: float
+
+    @classmethod
+    def of(cls, parent: Session) -> ChildSettings:
+        """For a process that is about to start."""
+        parent.expect_child()
+        mode, visibility = parent.mode, parent.mode.machine.visibility
+        return cls(
+            parent.folders, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
+            mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
+            parent.steps.limit, parent.sandbox, parent.pid, time.monotonic(),
+        )  # fmt: skip
+
+    def session(self, program: Program) -> Session:
+        from torch_fake.runner.session import Session  # it imports this module
+
+        mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
+        mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
+        mode.assumptions.given = self.given
+        mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
+        session = Session(program, mode, self.sandbox, steps=self.steps)
+        session.folders = [*session.folders, *self.folders]
+        with membership.using(self.sandbox):
+            membership.expect_other_processes()
+        # A shell starts its programs long after it got these settings. This one is at least as old as its CPU time.
+        is_direct = os.getppid() == self.parent
+        session.become_child(self.parent, self.born if is_direct else time.monotonic() - time.thread_time())
+        return session
+
+
+def run_as_child(settings_file: str, words: Sequence[str]) -> int:
+    """Another Python program that the script has started."""
+    with open(settings_file, "rb") as file:
+        session = pickle.load(file).session(Program.parse(words))
+    try:
+        session.run_program()
+    except script.ProgramNotFound as error:
+        print(f"{sys.executable}: {error}", file=sys.stderr)
+        session.leave(2)
+        return 2
+    session.leave(session.status)
+    session.stay_dry()
+    return session.status
