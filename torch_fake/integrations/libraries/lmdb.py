@@ -7,19 +7,20 @@ from typing import Any
 
 from torch_fake.patching.versions import Support
 from torch_fake.sandbox.overlay.native import redirect_path
-from torch_fake.sandbox.overlay.redirection import Translating, resolve, to_read, to_write
+from torch_fake.sandbox.overlay.redirection import to_read, to_write
 
 SUPPORT = Support("lmdb", oldest="1.7", tested="3.0")
 
 
 def _opens_lmdb(path: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """An environment is a folder with `data.mdb` in it, or one file. A folder may be in both layers."""
+    data = os.path.join(os.fsdecode(path), "data.mdb")
+    has_data = os.path.isfile(data)
     if kwargs.get("readonly"):
         kwargs["lock"] = False  # a reader would write its lock file
-        return to_read(path)
-    with Translating(path) as overlay:
-        data = os.path.join(resolve(overlay, path), "data.mdb")
-        if overlay.exists(data):
-            overlay.for_writing(data, keep=True)
+        return os.path.dirname(to_read(data)) if has_data else to_read(path)
+    if has_data:
+        to_write(data, keep=True)
     return to_write(path, keep=True)
 
 

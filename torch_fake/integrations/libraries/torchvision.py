@@ -28,7 +28,7 @@ from torch_fake.symbolic.unbacked import unknown_size
 
 SUPPORT = Support("torchvision", oldest="0.29", tested="0.29")
 
-LOADING_FOLDERS.add(os.path.join("torchvision", "transforms", ""))
+LOADING_FOLDERS.append(os.path.join("torchvision", "transforms", ""))
 
 
 def _is_codec(op: Operator) -> bool:
