@@ -21,15 +21,16 @@ from torch_fake.engine.parts.devices import CPU, as_device
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.integrations.checkpoints.safetensors_files import Entry, encode, read_entries, refusal
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
-from torch_fake.patching import patch, ways
+from torch_fake.patching import patch, ways, when_imported
 from torch_fake.patching.activation import depth, this_thread, unset_fake_temporarily
 from torch_fake.patching.interrupts import Undo
 from torch_fake.patching.versions import Support
 from torch_fake.sandbox.overlay.native import reads, redirect_path, writes
 
-SUPPORT = Support("safetensors", oldest="0.8", tested="0.8")
+SUPPORT = Support("safetensors", oldest="0.7", tested="0.8")
 
 _TORCH_NAMES = ("pt", "torch", "pytorch")
+_HANDLES = "a handle of the real class gives fakes too"
 
 
 class OpenFile:
@@ -91,7 +92,7 @@ class Slice:
 _by_handle: dict[int, OpenFile] = {}
 
 
-@patch("safetensors:safe_open", "__init__", way=ways.value, why="a handle of the real class gives fakes too")
+@patch("safetensors:safe_open", "__init__", way=ways.value, why=_HANDLES)
 def _recording_handles(original: Any) -> Any:
     def initialise(handle: object, filename: Any, framework: str, *args: Any, **kwargs: Any) -> None:
         _by_handle.pop(id(handle), None)
@@ -101,9 +102,8 @@ def _recording_handles(original: Any) -> Any:
     return initialise
 
 
-@patch(
-    "safetensors:safe_open", "get_tensor", "get_tensors", "get_slice", why="a handle of the real class gives fakes too"
-)
+@patch("safetensors:safe_open", "get_tensor", "get_slice", why=_HANDLES)
+@patch("safetensors:safe_open", "get_tensors", why=_HANDLES, if_absent="skip")  # new in 0.8
 def _read(original: Callable[..., Any], handle: object, *args: Any, **kwargs: Any) -> Any:
     if id(handle) in _by_handle:
         return getattr(_by_handle[id(handle)], original.__name__)(*args, **kwargs)
@@ -153,12 +153,6 @@ def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = 
     return None
 
 
-@patch("safetensors.torch", "_flatten_as_ptr", way=ways.once, why="the library would read the fakes' made-up addresses")
-def _guard_addresses(module: Any) -> None:
-    """This one stays after the mode has exited, as its fakes do."""
-    module._flatten_as_ptr = functools.partial(_flatten, module, module._flatten_as_ptr)
-
-
 def _flatten(module: ModuleType, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(tensors, dict) or not any(isinstance(value, FakeTensor) for value in tensors.values()):
         return original(tensors, *args, **kwargs)
@@ -178,6 +172,13 @@ def _flatten(module: ModuleType, original: Callable[..., Any], tensors: Any, *ar
     if shared := [names for names in module._find_shared_tensors(tensors) if len(names) > 1]:
         raise RuntimeError(f"Some tensors share memory, which safetensors cannot save: {shared}. Use `save_model`.")
     return _Fakes({name: engine.converter.convert(value) for name, value in tensors.items()})
+
+
+@when_imported("safetensors.torch", why="the library would read the fakes' made-up addresses")
+def _guard_addresses(module: ModuleType) -> None:
+    """This one stays after the mode has exited, as its fakes do."""
+    name = "_flatten" if "_flatten" in vars(module) else "_flatten_as_ptr"  # renamed in 0.8
+    setattr(module, name, functools.partial(_flatten, module, getattr(module, name)))
 
 
 for _module in "safetensors", "safetensors.torch", "safetensors.numpy":

@@ -74,12 +74,14 @@ def _are_equal(original: Any, source: Tensor, target: Tensor) -> bool:
 def _tie_as_configured(module: ModuleType) -> None:
     """Where a checkpoint has both of two tied weights, they are tied only if their numbers are equal."""
     if "_tied_params_are_equal" in vars(module):
-        patch(module.__name__, "_tied_params_are_equal", why=_TIED)(_are_equal)
+        patch(module.__name__, "_tied_params_are_equal", scope=Scope.SHAPES_ONLY, why=_TIED)(_are_equal)
     else:  # up to 5.20, the last for Python 3.10, `tie_weights` calls `torch.equal` itself
         code = inspect.unwrap(module.PreTrainedModel.tie_weights).__code__
-        handler("aten.equal", when=lambda *_: user_frame().f_code is code, reason="reads a value", observed=False)(
-            _are_equal
-        )
+
+        def is_tying(*tensors: Tensor) -> bool:
+            return user_frame().f_code is code and Scope.SHAPES_ONLY.is_active()
+
+        handler("aten.equal", when=is_tying, reason="reads a value", observed=False)(_are_equal)
 
 
 @patch("transformers.modeling_utils:PreTrainedModel", "set_use_kernels", why="a kernel from the Hub needs a real GPU")
