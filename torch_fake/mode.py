@@ -33,13 +33,22 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 # For tools that watch every mode, such as the sanitizer.
 ON_ENTRY: list[Callable[[FakeTensorMode], None]] = []
 
+# The other files of these packages load on first use, and so declare no patches.
+_PATCHES_IN_LAZY_PACKAGES = (
+    "cuda.overrides.registry",
+    "cuda.overrides.attention_backends",
+    "engine.values.finiteness",
+    "symbolic.rules.broadcasts",
+    "symbolic.rules.rounding",
+)
+
 
 @functools.cache
 def load_everything() -> None:
     """Rules and patches register as they are imported. A mode has them all, whatever the program imported before."""
     for name in ("rules", "cuda.api", "cuda.carrier"):
         package.import_all(f"torch_fake.{name}")
-    for name in ("cuda.overrides.registry", "symbolic.rules.broadcasts", "symbolic.rules.rounding"):  # without sympy
+    for name in _PATCHES_IN_LAZY_PACKAGES:
         importlib.import_module(f"torch_fake.{name}")
     importlib.import_module("torch_fake.integrations").load()  # by name, since the adapters build on this module
 

@@ -10,7 +10,7 @@ _PROGRAM = """
 import contextlib, io, json, pkgutil, importlib, sys
 import torch, torch_fake
 from torch_fake.cli import main
-from torch_fake.patching import patch, registry
+from torch_fake.patching import patch, registry, ways
 
 def of_modes():
     with torch_fake.FakeTensorMode():
@@ -22,7 +22,7 @@ def doctor(*options):
 
 torch_fake.FakeTensorMode()
 declared = [each for each in registry.declared() if each.name and (not each.module or each.module in sys.modules)]
-sites = [site for each in declared if (site := each.site())]
+sites = [site for each in declared if each.way is not ways.once and (site := each.site())]
 def state():
     return [(type(site.owner), id(vars(site.owner).get(site.name))) for site in sites], [*map(id, sys.meta_path)]
 before = state()
@@ -76,7 +76,7 @@ def test_the_patches_of_runs_and_libraries_have_reasons_too(facts):
 
 def test_doctor_lists_versions_patches_and_the_guard(facts):
     output = facts["healthy"][1]
-    rows = {words[0]: " ".join(words[1:]) for line in output.splitlines() if (words := line.split())}
+    rows = {words[0]: " ".join(words[1:]) for line in reversed(output.splitlines()) if (words := line.split())}
     assert rows["Python"].startswith(sys.version.split()[0]) and "tested" in rows["torch"]
     assert rows["torch.cuda.device_count"] == "any mode it would count the real GPUs"
     assert "Files and network: " in output and "cannot start" not in output

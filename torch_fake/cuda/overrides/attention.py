@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
-from torch_fake.cuda.api.bindings import binding
 from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH
-from torch_fake.cuda.overrides.attention_backends import Attention, can_use, choose_backend
+from torch_fake.cuda.overrides.attention_backends import Attention, choose_backend
 from torch_fake.cuda.overrides.registry import override
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
@@ -106,7 +104,3 @@ def fused_choice(call: Call, *args: Any, **kwargs: Any) -> int:
     named = call.op.bound(args, kwargs)
     named["dropout"] = named["dropout_p"]
     return choose_backend(_batched(Attention(*(named[field] for field in Attention._fields))))
-
-
-for _name, _backend in (("flash", FLASH), ("mem_efficient", EFFICIENT), ("cudnn", CUDNN)):
-    binding(f"_can_use_{_name}_attention", why="C++ would ask the real GPU")(functools.partial(can_use, _backend))

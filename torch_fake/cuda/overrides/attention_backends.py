@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
+from torch_fake.cuda.api.bindings import binding
 from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH, attention_order
 from torch_fake.cuda.machine import current_machine
 from torch_fake.cuda.presets import Generation
@@ -174,3 +176,7 @@ def choose_backend(call: Attention) -> int:
             return backend
     reasons = "\n".join(f"  {objection(backend, call)}" for backend in _BACKENDS)
     raise RuntimeError(f"No available kernel. Aborting execution. On {current_machine().preset.name}:\n{reasons}")
+
+
+for _name, _backend in (("flash", FLASH), ("mem_efficient", EFFICIENT), ("cudnn", CUDNN)):
+    binding(f"_can_use_{_name}_attention", why="C++ would ask the real GPU")(functools.partial(can_use, _backend))
