@@ -109,7 +109,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _configuration(args: argparse.Namespace) -> Configuration:
-    options = vars(args) | {"assume": tuple(args.assume), "context_bytes": args.context_mib}  # parsed into bytes
+    options = vars(args).copy()
+    options.update(assume=tuple(args.assume), context_bytes=args.context_mib)  # which is parsed into bytes
     return Configuration(**{field.name: options[field.name] for field in fields(Configuration)})
 
 

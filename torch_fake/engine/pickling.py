@@ -112,7 +112,8 @@ def rebuild_fake_storage(version: int, *fields: Any) -> FakeStorage:
         remedy = "Load them inside a FakeTensorMode, or use a checkpoint of a real run."
         raise UnsupportedFakeTensorException(explain(problem, "a saved fake tensor", remedy))
     require_known_version(version)
-    nbytes, location, data, uniform, flags = (*fields, 0) if version == 1 else fields
+    nbytes, location, data, uniform = fields[:4]
+    flags = 0 if version == 1 else fields[4]
     if transfer.place_storage is None:
         device = engine.resolve_device(torch.device(location))
         storage = allocate_bytes(engine, LOADED, nbytes, device).untyped_storage()

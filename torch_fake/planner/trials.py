@@ -159,7 +159,7 @@ def _settings(model: nn.Module, inputs: Inputs, setup: Configuration) -> dict[st
     return {
         "Model": f"{type(model).__name__}, {elements:,} parameters in {dtypes or 'all'}",
         "Inputs": ", ".join(name + describe_type(x.dtype, x.shape) for name, x in named if isinstance(x, Tensor)),
-        "Step": ", ".join(filter(None, step)),
+        "Step": ", ".join(part for part in step if part),
     }
 
 
