@@ -1,6 +1,6 @@
-"""The profile's peak on fake CPU against the peak of live tensor bytes in a real CPU run, across the zoo.
+"""The profile's peak on fake CPU against the peak of live tensor bytes in a real CPU run, across model_zoo.py.
 
-    python benchmarks/live_bytes.py [NAME ...]
+    python benchmarks/live_bytes.py [MODEL_TYPE ...]
 
 Each run includes building the model. Exits with 1 if a peak is more than 1% off.
 """
@@ -8,19 +8,15 @@ Each run includes building the model. Exits with 1 if a peak is more than 1% off
 import gc
 import sys
 import weakref
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from model_zoo import ZOO, build
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_fake
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "shared"))
-from zoo import ZOO
 
 TOLERANCE = 0.01
 
@@ -51,9 +47,9 @@ class LiveBytes(TorchDispatchMode):
         self.live -= self.sizes.pop(key)
 
 
-def train(build: Callable[[], Any], with_optimizer: bool) -> None:
+def train(model_type: str, with_optimizer: bool) -> None:
     torch.manual_seed(0)
-    model, inputs = build()
+    model, inputs = build(model_type)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(1 + with_optimizer):
         model(**inputs).loss.backward()
@@ -62,11 +58,11 @@ def train(build: Callable[[], Any], with_optimizer: bool) -> None:
             optimizer.zero_grad()
 
 
-def peaks(build: Callable[[], Any], with_optimizer: bool) -> tuple[int, int]:
+def peaks(model_type: str, with_optimizer: bool) -> tuple[int, int]:
     with LiveBytes() as real:
-        train(build, with_optimizer)
+        train(model_type, with_optimizer)
     with torch_fake.profile(torch_fake.FakeTensorMode()) as profile:
-        train(build, with_optimizer)
+        train(model_type, with_optimizer)
     return profile.report().host.peak_allocated_bytes, real.peak
 
 
@@ -77,8 +73,8 @@ def main() -> int:
     errors = []
     print(f"{'':14}{'forward and backward':>34}{'two AdamW steps':>34}")
     for name in sys.argv[1:] or ZOO:
-        getattr(transformers, ZOO[name].model_name)
-        pairs = [peaks(ZOO[name], with_optimizer) for with_optimizer in (False, True)]
+        build(name)  # its imports are no part of either run
+        pairs = [peaks(name, with_optimizer) for with_optimizer in (False, True)]
         print(f"{name:14}" + "".join(f"{ours:12,} /{real:11,}{ours / real - 1:+9.2%}" for ours, real in pairs))
         errors += [abs(ours / real - 1) for ours, real in pairs]
     within = sum(error <= TOLERANCE for error in errors)
