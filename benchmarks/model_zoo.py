@@ -23,7 +23,7 @@ TASKS = {
     "CausalLM": "bloom codegen falcon gemma2 gpt2 gpt_neox gptj llama mistral mixtral olmo opt phi3 qwen2 qwen3_moe",
     "MaskedLM": "albert bert deberta-v2 distilbert electra roberta",
     "Seq2SeqLM": "bart pegasus t5",
-    "ImageClassification": "beit convnext deit mobilenet_v2 resnet vit",
+    "ImageClassification": "beit convnext dinov2 mobilenet_v2 resnet vit",
 }
 ZOO = {model_type: task for task, model_types in TASKS.items() for model_type in model_types.split()}
 # Each configuration takes those of these that it has.
