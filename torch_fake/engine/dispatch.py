@@ -102,6 +102,11 @@ class Engine(Block, TorchDispatchMode):
     def resolve_device(self, device: torch.device) -> torch.device:
         return devices.resolve(device, self.thread.gpu, self.gpu_count)
 
+    @property
+    def values_matter(self) -> bool:
+        """Whether ops must compute the right numbers. `FakeTensorMode` also counts tracers."""
+        return self.propagate_real_tensors
+
     def shape_env_for_data(self) -> Any:
         """Where sizes and numbers that depend on data get their symbols, if anywhere."""
         return self.shape_env

@@ -117,8 +117,8 @@ def _guard_script_writer(name: str, kind: type) -> None:
     setattr(kind, name, _without_fakes(getattr(kind, name)))
 
 
-for _name in "save", "save_to_buffer", "_save_for_mobile":  # absent where torch has no TorchScript
-    _for_good("torch._C:ScriptModule", _name, if_absent="skip", why="it would write zeros for fake weights")(
+for _name in "save", "save_to_buffer", "_save_for_mobile":
+    _for_good("torch._C:ScriptModule", _name, why="it would write zeros for fake weights")(
         functools.partial(_guard_script_writer, _name)
     )
 

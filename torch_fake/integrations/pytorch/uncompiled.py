@@ -40,7 +40,7 @@ def _call_without_warning(original: Any, wrapper: torch.nn.Module, /, *args: Any
 
 @patch(
     torch.jit, "script", "trace", scope=Scope.RUN,
-    if_absent="skip",  # TorchScript is being removed from torch
+    if_absent="skip",  # torch 2.13 has them, and 2.16 does not
     why="TorchScript's interpreter asks C++ for devices, and would not see the virtual GPU",
 )  # fmt: skip
 def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
