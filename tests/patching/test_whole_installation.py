@@ -22,7 +22,8 @@ def doctor(*options):
 
 torch_fake.FakeTensorMode()
 declared = [each for each in registry.declared() if each.name and (not each.module or each.module in sys.modules)]
-sites = [site for each in declared if each.way is not ways.once and (site := each.site())]
+permanent = [site[:2] for each in declared if each.way is ways.once and (site := each.site())]
+sites = [site for each in declared if (site := each.site()) and site[:2] not in permanent]
 def state():
     return [(type(site.owner), id(vars(site.owner).get(site.name))) for site in sites], [*map(id, sys.meta_path)]
 before = state()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
+from typing import Any
 
 from torch_fake.patching.activation import this_thread
 
@@ -24,9 +25,14 @@ class Scope(Enum):
         return _TESTS[self]
 
 
+def _only_shapes_matter() -> bool:
+    mode: Any = this_thread.engine
+    return mode is not None and not mode.values_matter
+
+
 _TESTS: dict[Scope, Callable[[], bool]] = {
     Scope.MODE: lambda: this_thread.engine is not None,
-    Scope.SHAPES_ONLY: lambda: this_thread.engine is not None and not this_thread.engine.values_matter,
+    Scope.SHAPES_ONLY: _only_shapes_matter,
     Scope.RUN: lambda: this_thread.sandbox is not None,
     Scope.PYTHON_OVERLAY: lambda: this_thread.overlay is not None,
 }

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.classes import Generator as GeneratorBase
+from torch_fake._torch.classes import Generator
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.cuda.api.bindings import binding
 from torch_fake.engine.arguments import Args, Kwargs
@@ -24,6 +24,7 @@ from torch_fake.engine.values.randomness import CpuGenerator, Generators
 from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
+GeneratorBase: Any = Generator  # its stubs do not allow for subclasses
 _STATE = struct.Struct("=QQ")
 _DEFAULT_SEED = 67280421310721
 _STEP = 4  # Philox makes four numbers at a time
