@@ -13,7 +13,7 @@ from torch_fake.patching.versions import Support
 from torch_fake.sandbox.downloads import KEPT, downloading
 from torch_fake.sandbox.refusals import RefusedRequest
 
-SUPPORT = Support("huggingface_hub", oldest="1.3", tested="2.8")
+SUPPORT = Support("huggingface_hub", oldest="1.33", tested="2.8")
 
 
 @patch("huggingface_hub.file_download", "_hf_hub_download_to_cache_dir", scope=Scope.RUN, why=KEPT)

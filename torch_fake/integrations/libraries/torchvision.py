@@ -26,7 +26,7 @@ from torch_fake.patching.versions import Support
 from torch_fake.sandbox.overlay.native import reads, redirect_path, writes
 from torch_fake.symbolic.unbacked import unknown_size
 
-SUPPORT = Support("torchvision", oldest="0.29", tested="0.29")
+SUPPORT = Support("torchvision", oldest="0.28", tested="0.29")
 
 LOADING_FOLDERS.append(os.path.join("torchvision", "transforms", ""))
 

@@ -33,22 +33,16 @@ from torch_fake.integrations.common.native_kernels import refuse_hub_kernel
 from torch_fake.patching import Scope, patch, ways, when_imported
 from torch_fake.patching.versions import Support
 
-SUPPORT = Support("transformers", oldest="5.0", tested="5.27")
+SUPPORT = Support("transformers", oldest="5.20", tested="5.27")
 
 _FULL_LENGTH = "generation runs to its full length"
 _ONE_THREAD = "the loader's threads are outside the mode, and would allocate in any order"
 _TIED = "tied weights are compared by value, which a fake checkpoint lacks"
 
 
+@patch("transformers.core_model_loading", "spawn_materialize", why=_ONE_THREAD)
 def _without_pool(original: Callable[..., Any], thread_pool: Any, *args: Any, **kwargs: Any) -> Any:
     return original(None, *args, **kwargs)
-
-
-@when_imported("transformers.core_model_loading", why=_ONE_THREAD)
-def _load_on_this_thread(module: ModuleType) -> None:
-    """Some versions have more of these than `spawn_materialize`."""
-    names = {"spawn_materialize", *(name for name in vars(module) if name.startswith("spawn_"))}
-    patch(module.__name__, *names, why=_ONE_THREAD)(_without_pool)
 
 
 @patch(
@@ -75,7 +69,7 @@ def _tie_as_configured(module: ModuleType) -> None:
     """Where a checkpoint has both of two tied weights, they are tied only if their numbers are equal."""
     if "_tied_params_are_equal" in vars(module):
         patch(module.__name__, "_tied_params_are_equal", scope=Scope.SHAPES_ONLY, why=_TIED)(_are_equal)
-    else:  # up to 5.20, the last for Python 3.10, `tie_weights` calls `torch.equal` itself
+    else:  # in 5.20, the last for Python 3.10, `tie_weights` calls `torch.equal` itself
         code = inspect.unwrap(module.PreTrainedModel.tie_weights).__code__
 
         def is_tying(*tensors: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch_fake.integrations.common.native_kernels import refusal
 from torch_fake.patching import patch
 from torch_fake.patching.versions import Support
 
-SUPPORT = Support("triton", oldest="3.9", tested="3.9")
+SUPPORT = Support("triton", oldest="3.6", tested="3.9")
 REWRITE = False  # it compiles its own functions
 
 _WHY = "a Triton kernel would read a fake's memory"
