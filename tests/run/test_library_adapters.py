@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -112,6 +113,13 @@ def test_a_picture_of_unknown_data_is_black(run):
 def test_yaml_reads_an_unknown_number_back(run):
     pytest.importorskip("yaml")
     assert run("import torch, yaml; print(yaml.safe_load(yaml.dump([torch.randn(9).sum().item()])))").out == "[?]\n"
+
+
+def test_yaml_takes_an_unknown_number_in_any_mode(mode):
+    yaml = pytest.importorskip("yaml")
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record(), end.record(), end.synchronize()
+    assert yaml.safe_dump([start.elapsed_time(end)]) == "- .nan\n"
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])

@@ -13,4 +13,5 @@ def load() -> None:
     if torch.distributed.is_available():
         package.import_all(f"{__name__}.distributed")
     package.import_all(f"{__name__}.pytorch")
+    importlib.import_module(f"{__name__}.json_numbers")
     importlib.import_module(f"{__name__}.libraries")

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch_fake.patching.activation import this_thread
-from torch_fake.sandbox.kept import signature
-from torch_fake.sandbox.membership import using
 from torch_fake.sandbox.policy import Sandbox
 
 KEPT = "a download is kept in the real cache"
@@ -19,9 +17,13 @@ KEPT = "a download is kept in the real cache"
 @contextmanager
 def downloading() -> Iterator[list[Any]]:
     """Add paths to the list. Of those, what the block itself has written is kept; a cache hit may be the script's."""
+    from torch_fake.sandbox.kept import signature  # here, since every mode loads this file and only a run needs these
+    from torch_fake.sandbox.membership import using
+
     sandbox, paths = this_thread.sandbox, list[Any]()
     assert sandbox is not None
-    start = _tick(sandbox)
+    with using(None):
+        start = _tick(sandbox)
     yield paths
     entries = [os.path.split(os.path.abspath(path)) for path in paths]
     resolved = [os.path.join(os.path.realpath(folder), name) for folder, name in entries]
@@ -34,7 +36,7 @@ def downloading() -> Iterator[list[Any]]:
 
 def _tick(sandbox: Sandbox) -> int:
     """A time on the file system's own coarse clock, which every later write comes after."""
-    with tempfile.TemporaryFile(dir=sandbox.scratch) as clock, using(None):
+    with tempfile.TemporaryFile(dir=sandbox.scratch) as clock:
         start = os.fstat(clock.fileno()).st_mtime_ns
         while os.fstat(clock.fileno()).st_mtime_ns == start:
             os.pwrite(clock.fileno(), b"\0", 0)

@@ -21,11 +21,7 @@ from torch_fake.engine.diagnostics.frames import user_frame
 from torch_fake.engine.operators import handler
 from torch_fake.engine.queries import is_fake
 from torch_fake.engine.tensors.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import (
-    UnknownNumber,
-    current_assumptions,
-    is_marked,
-)
+from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, is_marked
 from torch_fake.engine.unknowns.exits import leave
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 from torch_fake.integrations.common.min_max import max_of_unknowns
