@@ -52,7 +52,7 @@ def test_the_meta_device_keeps_an_index_that_can_carry_a_gpus():
     assert tensors.raw_device(hollow(1, device="meta:3")) == torch.device("meta:3")
 
 
-@pytest.mark.parametrize("key", [dispatcher.ROUTING_KEY_NAME, dispatcher.AUTOCAST_KEY_NAME])
+@pytest.mark.parametrize("key", [dispatcher.OVERRIDE_KEY_NAME, dispatcher.AUTOCAST_KEY_NAME])
 def test_torch_has_no_kernels_of_its_own_on_our_dispatch_keys(key):
     for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
         (line,) = [line for line in torch._C._dispatch_dump(name).splitlines() if line.startswith(f"{key}:")]

@@ -49,7 +49,7 @@ def route_of(op: Any) -> Route:
         raise TypeError(f"route_of takes an operator of torch.ops, not {op!r}")
     load_overrides()
     record = operator_for(func)
-    above, cost = _names(overrides._routes.get(func, ())), None if cost_of(record) is UNKNOWN else cost_of(record)
+    above, cost = _names(overrides.overrides_of(func)), None if cost_of(record) is UNKNOWN else cost_of(record)
     if user_rule(func) is not None:
         return Route("user rule", (), above, cost)
     functions = [entry.function for entry in record.handlers] + record.checks + record.rules + record.value_checks

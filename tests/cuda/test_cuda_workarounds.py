@@ -140,7 +140,7 @@ def test_a_transform_shows_only_in_a_private_switch():
 
 def test_torch_turns_our_key_off_while_it_dispatches_to_python(mode):
     def is_off():
-        return torch._C._dispatch_tls_is_dispatch_key_excluded(dispatcher.ROUTING_KEY)
+        return torch._C._dispatch_tls_is_dispatch_key_excluded(dispatcher.OVERRIDE_KEY)
 
     def look(*_):
         with cuda.overrides_on_again():
@@ -154,7 +154,7 @@ def test_torch_turns_our_key_off_while_it_dispatches_to_python(mode):
 
 def test_our_autocast_key_comes_before_the_routes_and_autograd():
     keys = cuda.below(dispatcher.AUTOCAST_KEY)
-    assert keys.has(dispatcher.ROUTING_KEY) and keys.has(dispatcher.DispatchKey.AutogradFunctionality)
+    assert keys.has(dispatcher.OVERRIDE_KEY) and keys.has(dispatcher.DispatchKey.AutogradFunctionality)
 
 
 def test_autocasts_kernels_answer_for_tensors_that_only_claim_a_gpu(mode):

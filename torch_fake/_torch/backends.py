@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_fake._torch.dispatcher import ROUTING_KEY
+from torch_fake._torch.dispatcher import OVERRIDE_KEY
 
 _C: Any = torch._C
 
@@ -36,4 +36,4 @@ def mkldnn_supports(dtype: torch.dtype) -> bool:
 
 def without_overrides() -> Any:
     """A guard under which an override can call its own op."""
-    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(ROUTING_KEY))
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(OVERRIDE_KEY))

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from torch_fake._torch.dispatcher import AUTOCAST_KEY, ROUTING_KEY, DispatchKey, OpOverload
+from torch_fake._torch.dispatcher import AUTOCAST_KEY, OVERRIDE_KEY, DispatchKey, OpOverload
 
 _C: Any = torch._C
 
@@ -93,7 +93,7 @@ def run_with_derivative(func: OpOverload, *args: Any) -> Any:
 
 
 transforms_are_active = _C._are_functorch_transforms_active
-_OVERRIDES = _C.DispatchKeySet(ROUTING_KEY)
+_OVERRIDES = _C.DispatchKeySet(OVERRIDE_KEY)
 _OVERRIDES_AND_AUTOCAST = _OVERRIDES.add(AUTOCAST_KEY).add(DispatchKey.AutocastCUDA)
 
 

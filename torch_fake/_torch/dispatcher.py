@@ -12,8 +12,8 @@ DispatchKey = _C.DispatchKey
 # The slot that stops CUDA's lazy initialisation, and that `make_fx` looks for.
 FAKE_SLOT = _C._TorchDispatchModeKey.FAKE
 # For overrides: unused by torch, above autocast and autograd, and switched on per thread.
-ROUTING_KEY_NAME = "DeferredInit"
-ROUTING_KEY = _C._dispatch_key_parse(ROUTING_KEY_NAME)
+OVERRIDE_KEY_NAME = "DeferredInit"
+OVERRIDE_KEY = _C._dispatch_key_parse(OVERRIDE_KEY_NAME)
 # Likewise, and above the overrides' key. On only while CUDA autocast is.
 AUTOCAST_KEY_NAME = "TESTING_ONLY_GenericMode"
 AUTOCAST_KEY = _C._dispatch_key_parse(AUTOCAST_KEY_NAME)
@@ -49,7 +49,7 @@ def thread_switches() -> tuple[Any, bool, bool, bool]:
     return (
         mode_in_fake_slot(),
         _C._only_lift_cpu_tensors(),
-        _C._dispatch_tls_is_dispatch_key_included(ROUTING_KEY),
+        _C._dispatch_tls_is_dispatch_key_included(OVERRIDE_KEY),
         _C._dispatch_tls_is_dispatch_key_included(AUTOCAST_KEY),
     )
 
@@ -57,7 +57,7 @@ def thread_switches() -> tuple[Any, bool, bool, bool]:
 def set_thread_switches(mode: object, lift_on_cpu: bool, routing: bool, autocast: bool = False) -> None:
     swap_fake_slot(mode)
     _C._set_only_lift_cpu_tensors(lift_on_cpu)
-    _C._dispatch_tls_set_dispatch_key_included(ROUTING_KEY, routing)
+    _C._dispatch_tls_set_dispatch_key_included(OVERRIDE_KEY, routing)
     _C._dispatch_tls_set_dispatch_key_included(AUTOCAST_KEY, autocast)
 
 
@@ -99,7 +99,7 @@ _BELOW_AUTOGRAD = _key_set(
 )
 _PLAIN_INCLUDED = _key_set("BackendSelect")
 _PLAIN_EXCLUDED = _BELOW_AUTOGRAD | _key_set("Python", "PythonTLSSnapshot")
-_OUR_KEYS = _key_set(ROUTING_KEY_NAME, AUTOCAST_KEY_NAME)
+_OUR_KEYS = _key_set(OVERRIDE_KEY_NAME, AUTOCAST_KEY_NAME)
 
 
 def without_our_keys() -> Any:

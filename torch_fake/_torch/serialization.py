@@ -34,11 +34,5 @@ def forget_sparse_tensors_to_validate() -> None:
     getattr(internals._serialization_tls, "sparse_tensors_to_validate", []).clear()
 
 
-def script_module_writers() -> list[tuple[type, str]]:
-    """The C++ methods behind `torch.jit.save`, where torch still has TorchScript."""
-    kind = getattr(torch._C, "ScriptModule", type)
-    return [(kind, name) for name in ("save", "save_to_buffer", "_save_for_mobile") if hasattr(kind, name)]
-
-
 def tensors_of_script_module(module: Any) -> list[torch.Tensor]:
     return list(torch.jit._recursive.wrap_cpp_module(module).state_dict().values())

@@ -40,8 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many GPUs the machine has (default: those in CUDA_VISIBLE_DEVICES, or else one a process)",
     )
-    parser.add_argument("--steps", type=positive, metavar="N", help="stop after N optimizer steps")
+    parser.add_argument("--steps", type=positive, metavar="N", help="stop after N turns of the training loop")
     add_assume_option(parser)
+    parser.add_argument("--strict", action="store_true", help="stop at the first branch or size that is not known")
+    parser.add_argument("--no-flash-attn", action="store_true", help="do not take flash-attn to be installed")
     ranks = parser.add_argument_group("many GPUs", "Run one rank of the job that torchrun would start.")
     ranks.add_argument(
         "--nproc-per-node", "--nproc_per_node", type=positive, metavar="N", help="processes on a machine"
@@ -117,6 +119,7 @@ def _run(args: argparse.Namespace, sandbox: Sandbox) -> int:
 
 
 def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
+    from torch_fake.engine.diagnostics.assumptions import Policy
     from torch_fake.engine.parts.devices import MAX_GPUS
     from torch_fake.mode import FakeTensorMode
     from torch_fake.runner.script import Program
@@ -129,6 +132,7 @@ def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
         raise ValueError(f"a machine has at most {MAX_GPUS} GPUs, not {gpus:,}; add machines with --nnodes")
     mode = FakeTensorMode(gpu=args.gpu, gpu_count=gpus, allow_non_fake_inputs=True)
     mode.machine.visibility.follow_environment(has_any_card=args.gpus is None)
+    mode.assumptions.policy = Policy(strict=args.strict, supplies_flash_attn=not args.no_flash_attn)
     for assumption in args.assume:
         mode.assume(assumption)
     session = Session(program, mode, sandbox, steps=args.steps, rank=args.rank, local_ranks=args.nproc_per_node or 1)

@@ -6,29 +6,33 @@ from typing import Any
 import torch
 
 from torch_fake._torch.classes import keys_after
-from torch_fake._torch.dispatcher import ROUTING_KEY, ROUTING_KEY_NAME, OpOverload
+from torch_fake._torch.dispatcher import OVERRIDE_KEY, OVERRIDE_KEY_NAME, OpOverload
 from torch_fake.engine.operators import Function
 
-_BELOW = keys_after(ROUTING_KEY)
+_BELOW = keys_after(OVERRIDE_KEY)
 
 _fallthrough = torch.library.Library("_", "IMPL")
-_fallthrough.fallback(torch.library.fallthrough_kernel, ROUTING_KEY_NAME)
+_fallthrough.fallback(torch.library.fallthrough_kernel, OVERRIDE_KEY_NAME)
 _library = torch.library.Library("aten", "IMPL")
-_routes: dict[OpOverload, list[Callable[..., Any]]] = {}
+_overrides: dict[OpOverload, list[Callable[..., Any]]] = {}
 
 
-def route(*funcs: OpOverload) -> Callable[[Function], Function]:
+def override(*funcs: OpOverload) -> Callable[[Function], Function]:
     """The function takes (func, *args, **kwargs), and returns the result or NotImplemented. The newest goes first."""
 
     def register(choose: Function) -> Function:
         for func in funcs:
-            if func not in _routes:
-                _routes[func] = []
-                _library.impl(func, _kernel(func, _routes[func]), ROUTING_KEY_NAME, with_keyset=True)
-            _routes[func].insert(0, choose)
+            if func not in _overrides:
+                _overrides[func] = []
+                _library.impl(func, _kernel(func, _overrides[func]), OVERRIDE_KEY_NAME, with_keyset=True)
+            _overrides[func].insert(0, choose)
         return choose
 
     return register
+
+
+def overrides_of(func: OpOverload) -> list[Callable[..., Any]]:
+    return _overrides.get(func, []).copy()
 
 
 def _kernel(func: OpOverload, choices: list[Callable[..., Any]]) -> Callable[..., Any]:

@@ -34,7 +34,7 @@ def _draw(op: Operator, args: Args, kwargs: Kwargs, result: FakeTensor) -> None:
         func, args, kwargs = result.fake_mode.generators.bind(op, CPU, args, kwargs, now=True)
         with real_kernels(), DisableTorchFunction():
             args, kwargs = map_tensors(lambda fake: torch.empty(result.shape, dtype=result.dtype), (args, kwargs))
-            result._contents.value = literal(func(*args, **kwargs))
+            result._contents.learn(literal(func(*args, **kwargs)))
 
 
 def _is_loading_data() -> bool:

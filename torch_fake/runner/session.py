@@ -44,7 +44,7 @@ class Session:
     """Make it, attach whatever should watch, then `run()` once.
 
     Args:
-        steps: stop after this many optimizer steps.
+        steps: stop after this many turns of the training loop.
         rank: which process to run, where the program spawns one for each GPU.
         local_ranks: how many processes the launcher would start on this machine.
     """

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_fake._torch.cuda import HAS_NEWER_ATTENTION
 from torch_fake.cuda.api.libraries import CUDNN, EFFICIENT, FLASH, MATH
 from torch_fake.cuda.overrides.attention_backends import Attention, choose_backend
-from torch_fake.cuda.overrides.registry import override
+from torch_fake.cuda.overrides.registry import gpu_override
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.rules.common.toolkit import is_empty
@@ -41,7 +41,7 @@ def _is_valid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     return is_dense and mask_is_valid and query.dtype is key.dtype is value.dtype
 
 
-@override(aten.scaled_dot_product_attention.default)
+@gpu_override(aten.scaled_dot_product_attention.default)
 def attend(
     func: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,

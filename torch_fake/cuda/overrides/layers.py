@@ -12,20 +12,20 @@ from torch_fake._torch.cuda import run_with_derivative, transforms_are_active
 from torch_fake._torch.inference import suggest_memory_format
 from torch_fake.cuda.api.libraries import CUDNN_DTYPES, cudnn_accepts
 from torch_fake.cuda.machine import current_machine
-from torch_fake.cuda.overrides.registry import override
+from torch_fake.cuda.overrides.registry import gpu_override
 from torch_fake.rules.common.toolkit import is_empty, surely
 
 aten = torch.ops.aten
 _INT32_MAX = 2**31 - 1
 
 
-@override(aten.dropout.default)
+@gpu_override(aten.dropout.default)
 def dropout(func: Any, input: Tensor, p: float, train: bool) -> Any:
     is_fused = train and 0 < p < 1 and not input.is_nested and not is_empty(input)
     return aten.native_dropout.default(input, p, train)[0] if is_fused else NotImplemented
 
 
-@override(aten.softmax.int, aten.log_softmax.int)
+@gpu_override(aten.softmax.int, aten.log_softmax.int)
 def softmax(func: Any, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """Half goes to float inside the kernel, with no copy of the input."""
     if dtype is not torch.float32 or input.dtype is not torch.float16:
@@ -33,7 +33,7 @@ def softmax(func: Any, input: Tensor, dim: int, dtype: torch.dtype | None = None
     return (aten._softmax if func is aten.softmax.int else aten._log_softmax).default(input, dim, True)
 
 
-@override(aten._fused_rms_norm.default, aten.mish_backward.default)
+@gpu_override(aten._fused_rms_norm.default, aten.mish_backward.default)
 def one_kernel(func: Any, *args: Any) -> Any:
     return NotImplemented if transforms_are_active() else run_with_derivative(func, *args)
 
@@ -43,7 +43,7 @@ def _fits_int32(tensor: Tensor) -> bool:
     return not surely(math.prod(tensor.shape) >= _INT32_MAX) and not surely(last >= _INT32_MAX)
 
 
-@override(aten._batch_norm_impl_index.default)
+@gpu_override(aten._batch_norm_impl_index.default)
 def batch_norm(
     func: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None,
     training: bool, momentum: float, eps: float, cudnn_enabled: bool,
@@ -61,7 +61,7 @@ def batch_norm(
     return (*aten.cudnn_batch_norm.default(input, *vectors, training, momentum, eps), 1)
 
 
-@override(aten.grid_sampler.default)
+@gpu_override(aten.grid_sampler.default)
 def grid_sample(func: Any, input: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Any:
     if interpolation or padding or not align_corners or input.dim() != 4 or grid.dtype not in CUDNN_DTYPES:
         return NotImplemented
@@ -70,7 +70,7 @@ def grid_sample(func: Any, input: Tensor, grid: Tensor, interpolation: int, padd
     return aten.cudnn_grid_sampler.default(input, grid)
 
 
-@override(aten._scaled_mm.default, aten._scaled_mm_v2.default)
+@gpu_override(aten._scaled_mm.default, aten._scaled_mm_v2.default)
 def float8_product(func: Any, *args: Any, **kwargs: Any) -> Any:
     preset = current_machine().preset
     if not preset.generation.has_float8:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake.cuda.overrides.registry import override
+from torch_fake.cuda.overrides.registry import gpu_override
 from torch_fake.rules.common.toolkit import INTEGERS
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def _suits_cudnn(log_probs: Tensor, targets: Tensor, lengths: list[int], target_
     )
 
 
-@override(aten.ctc_loss.IntList)
+@gpu_override(aten.ctc_loss.IntList)
 def ctc_loss(
     func: Any, log_probs: Tensor, targets: Tensor, lengths: list[int], target_lengths: list[int], blank: int = 0,
     reduction: int = _MEAN, zero_infinity: bool = False,
@@ -42,7 +42,7 @@ def ctc_loss(
     return losses if batched is log_probs else losses.squeeze(0)
 
 
-@override(aten.ctc_loss.Tensor)
+@gpu_override(aten.ctc_loss.Tensor)
 def ctc_loss_with_tensors(
     func: Any, log_probs: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *options: Any
 ) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_fake.cuda.api.libraries import RNN_MODES, cudnn_accepts
 from torch_fake.cuda.carrier.autocast import cached_cast
 from torch_fake.cuda.machine import current_machine
-from torch_fake.cuda.overrides.registry import override
+from torch_fake.cuda.overrides.registry import gpu_override
 from torch_fake.engine import overrides
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.tensors.tensor import FakeTensor
@@ -41,7 +41,7 @@ def _flat_copies(weights: Sequence[Tensor], per_layer: int, dtype: torch.dtype) 
     return buffer, [piece.copy_(weight) for piece, weight in zip(pieces, weights, strict=True)]
 
 
-@override(aten._cudnn_rnn_flatten_weight.default)
+@gpu_override(aten._cudnn_rnn_flatten_weight.default)
 def flatten_weights(func: Any, weights: list[Tensor], per_layer: int, *layout: Any) -> Tensor:
     with torch.no_grad():
         buffer, pieces = _flat_copies(weights, per_layer, weights[0].dtype)
@@ -90,19 +90,19 @@ def _run_cudnn(
     return outputs[: 1 + len(states)]
 
 
-@override(*(stack.input for stack in _STACKS))
+@gpu_override(*(stack.input for stack in _STACKS))
 def padded_stack(func: Any, input: Tensor, *rest: Any) -> Any:
     return _run_cudnn(func, input, [], *rest) if _uses_cudnn(input) else NotImplemented
 
 
-@override(*(stack.data for stack in _STACKS))
+@gpu_override(*(stack.data for stack in _STACKS))
 def packed_stack(func: Any, data: Tensor, batch_sizes: Tensor, *rest: Any) -> Any:
     if not batch_sizes.is_cpu:
         raise RuntimeError(f"batch_sizes tensor should be on CPU, but got {batch_sizes.device}")
     return _run_cudnn(func, data, batch_sizes.tolist(), *rest) if _uses_cudnn(data) else NotImplemented
 
 
-@overrides.route(*(overload for stack in _STACKS for overload in (stack.input, stack.data)))
+@overrides.override(*(overload for stack in _STACKS for overload in (stack.input, stack.data)))
 def check_devices(func: Any, input: Tensor, *rest: Any) -> Any:
     """torch's own message would name the carrier."""
     hidden, weights = rest[1:3] if func._overloadname == "data" else rest[:2]
@@ -115,7 +115,7 @@ def check_devices(func: Any, input: Tensor, *rest: Any) -> Any:
     return NotImplemented
 
 
-@override(aten.lstm_cell.default, aten.gru_cell.default)
+@gpu_override(aten.lstm_cell.default, aten.gru_cell.default)
 def cell(func: Any, input: Tensor, hidden: Any, input_weight: Tensor, hidden_weight: Tensor, *biases: Any) -> Any:
     states = [hidden] if isinstance(hidden, Tensor) else hidden
     shape = (input.shape[0], hidden_weight.shape[1])

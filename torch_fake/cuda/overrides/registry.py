@@ -19,7 +19,7 @@ from torch_fake.cuda.carrier.translation import carrier_for
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import Function, Operator, handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.devices import before_first_gpu_tensor
 from torch_fake.patching.activation import this_thread
 
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
 
-def override(*funcs: Any) -> Callable[[Function], Function]:
+def gpu_override(*funcs: Any) -> Callable[[Function], Function]:
     """`choose(func, *args, **kwargs)` takes calls whose first tensor is on a GPU. It may return NotImplemented."""
 
     def register(choose: Function) -> Function:
@@ -39,7 +39,7 @@ def override(*funcs: Any) -> Callable[[Function], Function]:
 
         for func in funcs:
             _OVERRIDES[func] = on_gpus
-            route(func)(on_gpus)
+            override(func)(on_gpus)
         return choose
 
     return register
@@ -84,6 +84,6 @@ def _to_device(func: Any, tensor: Tensor, device: torch.device, *args: Any, **kw
     return run_composite(func, tensor, carrier_for(device), *args, **kwargs)
 
 
-route(aten.to.dtype_layout)(_to_layout)
-route(aten.to.device)(_to_device)
+override(aten.to.dtype_layout)(_to_layout)
+override(aten.to.device)(_to_device)
 before_first_gpu_tensor(load_overrides)

@@ -75,6 +75,14 @@ def _checked(where: str, value: Any) -> Assumption:
     return Assumption(os.path.normpath(file), int(line), value)
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What may be assumed without being asked for. The library assumes nothing."""
+
+    strict: bool = True
+    supplies_flash_attn: bool = False
+
+
 class Assumptions:
     """One mode's assumptions. Each question is asked where a value is needed and not known, and None is no answer.
 
@@ -83,6 +91,7 @@ class Assumptions:
 
     def __init__(self) -> None:
         self.given: list[Assumption] = []
+        self.policy = Policy()
         self.under_command = False  # remedies name the flag, not the method
         self.healthy = False  # reading unknown data gives unknown numbers, which are taken to be finite
         self.has_written_nan = False  # for an unknown number, into JSON or YAML

@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     def load(self, engine: Engine) -> FakeTensor:
         shape, dtype = _shape_in_torch(self.code, self.saved_shape), _DTYPES[self.code]
         anchor = allocate_bytes(engine, LOADED, math.prod(shape) * dtype.itemsize, CPU)
-        anchor._contents.value = self.value
+        anchor._contents.learn(self.value)
         return new_view(intern(engine, shape, contiguous_strides(shape), dtype, CPU), anchor, 0)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.metadata import Size
 from torch_fake.engine.parts.values import known_value
 from torch_fake.engine.tensors.creation import unknown_fake
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-@route(aten.ctc_loss.IntList)
+@override(aten.ctc_loss.IntList)
 def mean_ctc_loss(
     func: Any, log_probs: Tensor, targets: Tensor, lengths: Any, target_lengths: Any, blank: int = 0,
     reduction: int = _MEAN, zero_infinity: bool = False,

@@ -41,7 +41,7 @@ def unscale(call: Call, grads: list[FakeTensor], found_inf: FakeTensor, inverse_
         found_inf._contents.forget(call.op.origin)
         if found_inf._contents.nbytes == found_inf.itemsize:
             with real_kernels(), DisableTorchFunction():
-                found_inf._contents.value = literal(torch.ones((), dtype=torch.float32, device="cpu"))
+                found_inf._contents.learn(literal(torch.ones((), dtype=torch.float32, device="cpu")))
     elif any(flags_of(grad) & NON_FINITE for grad in grads):  # the program may have made one infinite
         found_inf._contents.forget(call.op.origin)
     elif any(grad._contents.value is None for grad in grads):

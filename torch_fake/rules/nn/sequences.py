@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels, run_composite
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.devices import CPU
 from torch_fake.engine.parts.values import is_small, known_value
 from torch_fake.engine.tensors.creation import known_fake, unknown_fake
@@ -46,7 +46,7 @@ def pack(call: Call, padded: FakeTensor, lengths: FakeTensor, batch_first: bool)
     return data, known_fake(call.engine, origin, batch_sizes, CPU)
 
 
-@route(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data)
+@override(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data)
 def run_on_packed(func: Any, data: Tensor, batch_sizes: Tensor, *rest: Any) -> Any:
     return run_composite(func, data, _real_lengths(batch_sizes), *rest)
 
@@ -76,14 +76,14 @@ def _listed(batch_sizes: Tensor) -> list[int]:
         return real.tolist()
 
 
-@route(aten._pack_padded_sequence_backward.default)
+@override(aten._pack_padded_sequence_backward.default)
 def pack_backward(func: Any, grad: Tensor, shape: Sequence[Any], batch_sizes: Tensor, batch_first: bool) -> Tensor:
     if batch_first:
         return pack_backward(func, grad, (shape[1], shape[0], *shape[2:]), batch_sizes, False).transpose(0, 1)
     return _unpacked(grad, _listed(batch_sizes), shape, 0)
 
 
-@route(aten._pad_packed_sequence.default)
+@override(aten._pad_packed_sequence.default)
 def unpack(func: Any, data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: Any, total_length: int) -> Any:
     sizes = _listed(batch_sizes)
     require(bool(sizes), lambda: "batch_sizes can not be empty")

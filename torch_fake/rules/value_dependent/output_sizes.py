@@ -15,7 +15,7 @@ from torch_fake.engine.arguments import map_tensors, tensors_in
 from torch_fake.engine.cache.overlap import hazards, require_no_overlap
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.metadata import Size, hint_of, intern, size_key
 from torch_fake.engine.parts.values import ValueLost, is_small, known_value
@@ -172,7 +172,7 @@ def repeat_interleave(call: Call, repeats: FakeTensor, **kwargs: Any) -> FakeTen
     return _unknown(call, (total,), repeats.dtype)
 
 
-@route(aten.tensor_split.tensor_indices_or_sections)
+@override(aten.tensor_split.tensor_indices_or_sections)
 def split_at_given_places(func: Any, tensor: Tensor, places: Tensor, dim: int = 0) -> Any:
     """C++ reads them straight from memory."""
     if not isinstance(places, FakeTensor) or (places.dim(), places.dtype, places.is_cpu) != (1, torch.int64, True):

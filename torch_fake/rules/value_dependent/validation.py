@@ -15,7 +15,7 @@ from torch_fake._torch.inference import validate_sample
 from torch_fake.engine.diagnostics.frames import is_user_file
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.values import is_small, known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching import Scope, patch
@@ -98,7 +98,7 @@ def _run_expecting(answers: Sequence[bool], func: Any, *args: Any, **kwargs: Any
         _composite.answers = None
 
 
-@route(aten.cov.default)
+@override(aten.cov.default)
 def covariance(func: Any, input: Tensor, **options: Any) -> Any:
     """C++ checks that the weights are non-negative, that their sum is not zero, and the degrees of freedom."""
     weights = [value for value in options.values() if isinstance(value, Tensor)]
@@ -106,7 +106,7 @@ def covariance(func: Any, input: Tensor, **options: Any) -> Any:
     return _run_expecting(answers, func, input, **options)
 
 
-@route(aten.istft.default)
+@override(aten.istft.default)
 def inverse_stft(func: Any, *args: Any) -> Any:
     """The C++ composite checks the window's overlap-add for zeros (the NOLA condition)."""
     return _run_expecting([False], func, *args)
@@ -119,7 +119,7 @@ def check_linalg_status(call: Call, status: FakeTensor, *args: Any, **kwargs: An
             call.func(real.contiguous(), *args, **kwargs)
 
 
-@route(aten.one_hot.default)
+@override(aten.one_hot.default)
 def one_hot(func: Any, labels: Tensor, classes: Any = -1) -> Tensor:
     """For tensor subclasses torch compares with a range instead, which checks nothing and has other strides."""
     if not isinstance(labels, FakeTensor):

@@ -12,7 +12,7 @@ from torch_fake._torch.cuda import running_node
 from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
 from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import depends_on, handler
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.values import is_small, known_value
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching.activation import ordinary_autograd
@@ -38,7 +38,7 @@ def _changing_gradient(func: Any, args: Any, kwargs: Any, change: Callable[[Tens
     return result
 
 
-@route(aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default)
+@override(aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default)
 def select_one(func: Any, tensor: Tensor) -> Any:
     """The CPU writes the gradient into contiguous zeros. CUDA takes the way of subclasses."""
     if not (tensor.is_cpu and _needs_gradient_in_own_order(tensor)):
@@ -46,7 +46,7 @@ def select_one(func: Any, tensor: Tensor) -> Any:
     return _changing_gradient(func, (tensor,), {}, lambda gradient, _: gradient.contiguous())
 
 
-@route(aten.prod.default, aten.prod.dim_int)
+@override(aten.prod.default, aten.prod.dim_int)
 def product(func: Any, tensor: Any, *options: Any, **dtype: Any) -> Any:
     """With no zero among the factors, the gradient is `grad * (result / tensor)`. Unknown factors are taken so."""
     if not _needs_gradient_in_own_order(tensor) or _has_known_zero(tensor):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_fake._torch.backends import without_overrides
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.rules.common.toolkit import FLOATS, require_kernel
 
 aten = torch.ops.aten
 
 
-@route(aten.max_pool1d.default)
+@override(aten.max_pool1d.default)
 def max_pool_1d(func: Any, input: Tensor, *options: Any) -> Any:
     """Without gradients the CPU has a kernel of its own, whose result is always contiguous."""
     if not input.is_cpu or (input.requires_grad and torch.is_grad_enabled()):
@@ -39,7 +39,7 @@ def _fill_gradients(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@route(aten.linalg_householder_product.default, aten.ormqr.default)
+@override(aten.linalg_householder_product.default, aten.ormqr.default)
 def reflect(func: Any, reflectors: Tensor, scales: Tensor, *rest: Any) -> Any:
     with without_overrides():
         return _fill_gradients(func(reflectors, scales, *rest), (reflectors, scales))

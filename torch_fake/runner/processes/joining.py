@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch_fake.engine.diagnostics.assumptions import Assumption
+from torch_fake.engine.diagnostics.assumptions import Assumption, Policy
 from torch_fake.mode import FakeTensorMode
 from torch_fake.runner import script
 from torch_fake.runner.processes import child_notes
@@ -29,6 +29,7 @@ class ChildSettings(NamedTuple):
     context_bytes: int
     raise_when_full: bool
     given: list[Assumption]
+    policy: Policy
     steps: int | None
     sandbox: Sandbox
     parent: int
@@ -42,7 +43,7 @@ class ChildSettings(NamedTuple):
         return cls(
             parent.folders, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
             mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
-            parent.steps.limit, parent.sandbox, parent.pid, time.monotonic(),
+            mode.assumptions.policy, parent.steps.limit, parent.sandbox, parent.pid, time.monotonic(),
         )  # fmt: skip
 
     def session(self, program: Program) -> Session:
@@ -50,7 +51,7 @@ class ChildSettings(NamedTuple):
 
         mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
         mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
-        mode.assumptions.given = self.given
+        mode.assumptions.given, mode.assumptions.policy = self.given, self.policy
         mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
         session = Session(program, mode, self.sandbox, steps=self.steps)
         session.folders = [*session.folders, *self.folders]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_fake.engine.arguments import map_instances, tensors_in
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.metadata import hint_of, simplified
 from torch_fake.patching import patch
 
@@ -32,7 +32,7 @@ _thread = _PerThread()
 
 @functools.cache
 def retry_broadcasts() -> None:
-    route(*_BROADCASTERS)(_op_with_retries)
+    override(*_BROADCASTERS)(_op_with_retries)
 
 
 def _tiny_symbols(arguments: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch_fake._torch.inference import suggest_memory_format
 from torch_fake.engine.arguments import map_instances, map_tensors
 from torch_fake.engine.operators import Function
-from torch_fake.engine.overrides import route
+from torch_fake.engine.overrides import override
 from torch_fake.engine.parts.metadata import Size, hint_of, size_key
 from torch_fake.engine.tensors.tensor import FakeTensor
 
@@ -41,7 +41,7 @@ def symbolic_override(*funcs: Any) -> Callable[[Function], Function]:
             is_symbolic = any(not isinstance(each, FakeTensor) or each._meta.symbolic for each in found)
             return compose(func, *args, **kwargs) if is_symbolic else NotImplemented
 
-        route(*funcs)(with_symbols)
+        override(*funcs)(with_symbols)
         return compose
 
     return register
