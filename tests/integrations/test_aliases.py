@@ -5,6 +5,7 @@ from types import ModuleType
 import pytest
 import torch
 from torch import Generator, Stream, tensor, zeros
+from torch import tensor as renamed
 
 import torch_fake
 from torch_fake import FakeTensorMode
@@ -13,6 +14,7 @@ from torch_fake import FakeTensorMode
 def test_names_imported_before_the_mode_know_the_virtual_gpu():
     with FakeTensorMode(), torch.cuda.device(1):
         made = tensor([1], device="cuda"), zeros(1, device=1), Generator("cuda:1"), Stream()
+        assert renamed([1], device="cuda").device.index == 1
         assert {each.device for each in made} == {torch.device("cuda:1")}
     assert tensor is torch.tensor and Generator is torch.Generator
 

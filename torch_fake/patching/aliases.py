@@ -17,11 +17,12 @@ _KEEP_TORCHS_NAMES = ("torch", "torch_fake")
 
 
 class _Aliases:
-    """While a mode is in use, each module that holds an original under its own name holds a proxy instead."""
+    """While a mode is in use, each module that holds an original holds a proxy instead."""
 
     def __init__(self) -> None:
         self._functions: dict[str, tuple[Any, Site]] = {}  # the original, unwrapped, and its patch
-        self._proxies: dict[str, Any] = {}  # for modules outside torch
+        self._proxies: dict[int, Any] = {}  # for modules outside torch, by the id of the original
+        self._ids: set[int] = set()  # of those originals and their proxies
         self._found: dict[str, list[tuple[Namespace, str]]] = {}
         self._made: dict[str, FunctionProxy] = {}
         self._searched: set[str] = set()
@@ -30,8 +31,9 @@ class _Aliases:
     def add_function(self, site: Site) -> None:
         self._functions[site.name] = inspect.unwrap(getattr(site.owner, site.name)), site
 
-    def add_proxy(self, name: str, proxy: Any) -> None:
-        self._proxies[name] = proxy
+    def add_proxy(self, proxy: Any) -> None:
+        self._proxies[id(original_of(proxy))] = proxy
+        self._ids |= {id(original_of(proxy)), id(proxy)}
 
     def install(self, undo: list[Undo]) -> None:
         self._search_new_modules()
@@ -43,8 +45,8 @@ class _Aliases:
                     namespace[name] = proxy
 
     def _proxy_for(self, name: str, held: Any) -> Any:
-        if name not in self._functions:
-            return self._proxies[name] if held is original_of(self._proxies[name]) else None
+        if id(held) in self._proxies or name not in self._functions:
+            return self._proxies.get(id(held))
         original, site = self._functions[name]
         if name not in self._made or original_of(self._made[name]) is not held:
             # Somebody else's wrapper may have come first.
@@ -70,8 +72,9 @@ class _Aliases:
     def _names_in(self, module_name: str, namespace: Namespace) -> list[str]:
         names = [*filter(namespace.__contains__, self._functions)]
         if module_name.partition(".")[0] not in _KEEP_TORCHS_NAMES:
-            held = filter(namespace.__contains__, self._proxies)
-            names += [name for name in held if original_of(namespace[name]) is original_of(self._proxies[name])]
+            held = namespace.copy()  # another thread may be importing it
+            if not self._ids.isdisjoint(map(id, held.values())):
+                names += [name for name, value in held.items() if id(value) in self._ids]
         return names
 
 

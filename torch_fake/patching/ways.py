@@ -118,7 +118,7 @@ def _named(wrapper: Any, site: Site) -> Any:
 
 
 def _outside_torch(site: Site, proxy: Any) -> list[Installer]:
-    ALIASES.add_proxy(site.name, proxy)
+    ALIASES.add_proxy(proxy)
     return [attributes.by_thread(site, lambda: proxy), ALIASES.install]
 
 

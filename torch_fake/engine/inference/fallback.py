@@ -72,6 +72,8 @@ def run_fallback(call: Call, args: Args, kwargs: Kwargs) -> Any:
         _refuse_data_dependent(call)
     result, reals = runs[0]
     _require_declared_aliasing(call, result, reals)
+    if not call.op.is_aten and stand_ins:  # samples that agree are no proof
+        call.engine.assumptions.note(f"the sizes that {call.func} gives do not depend on values")
     return _back_to_meta(result, reals, stand_ins)
 
 

@@ -55,7 +55,7 @@ def _conditions_for(*targets: Any) -> Callable[[Callable[..., Iterator[_Conditio
 
 
 def _is_checkable(tensor: Any) -> bool:
-    return isinstance(tensor, FakeTensor) and not tensor._meta.symbolic and 0 < tensor.numel() <= MAX_CHECKED_VALUES
+    return isinstance(tensor, FakeTensor) and not tensor._meta.symbolic and tensor.numel() > 0
 
 
 def _inspector(first: Call, conditions: list[_Condition]) -> Callable[[Args, Kwargs], None]:
@@ -64,9 +64,11 @@ def _inspector(first: Call, conditions: list[_Condition]) -> Callable[[Args, Kwa
     def inspect(args: Args, kwargs: Kwargs) -> None:
         for condition in conditions:
             tensor = condition.subject(args)
-            if tensor._contents.value is None or (summary := _summary(tensor, condition.summarise)) is None:
+            if tensor._contents.value is None:
                 continue
-            if fault := condition.fault(summary):
+            if tensor.numel() > MAX_CHECKED_VALUES:
+                engine.assumptions.note(f"inputs of over {MAX_CHECKED_VALUES:,} known values are in range")
+            elif (summary := _summary(tensor, condition.summarise)) is not None and (fault := condition.fault(summary)):
                 _refuse(Call(engine, op, args, kwargs), condition, fault)
 
     return inspect
