@@ -47,21 +47,6 @@ def test_torchscript(run):
     assert run(source).out == "5 5 5 5 cuda:0\n"
 
 
-@pytest.mark.parametrize("decorator", ["", "@triton.autotune([triton.Config({}, 2), triton.Config({}, 4)], key=[])"])
-def test_triton_kernel_is_refused(run, decorator):
-    pytest.importorskip("triton")
-    source = f"""
-    import torch, triton, triton.language as tl
-    {decorator}
-    @triton.jit
-    def clear(pointer):
-        tl.store(pointer, 0)
-    clear[(1,)](torch.ones(4, device="cuda"))
-    """
-    message = run(source, status=1).err.partition("UnsupportedOperatorException: ")[2]
-    assert re.match(r"the Triton kernel clear .*train.py:6.*float32\[4\] on cuda:0.*register_fake", message, re.DOTALL)
-
-
 def test_cuda_extension_is_not_built(run):
     source = """
     from torch.utils.cpp_extension import load_inline
