@@ -101,8 +101,7 @@ def test_a_librarys_failure_on_nan_names_the_line_that_read_it(run):
 
 def test_first_mistakes_get_their_remedies(command, capfd):
     Path("train.py").write_text("")
-    assert "leave out python3" in command("python3", "train.py").err
-    assert "nbconvert" in command("train.ipynb").err and "shell script" in command("train.sh").err
+    assert "nbconvert" in command("train.ipynb").err
     assert "FILE:LINE=VALUE" in command("--assume", "train.py:1", "train.py").err
     assert "--gpu t4 went to the script" in command("train.py", "--gpu", "t4").err
     assert "went to the script" not in command("train.py", "--gpu", "0").err

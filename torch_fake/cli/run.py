@@ -20,19 +20,14 @@ if TYPE_CHECKING:
 
 SUMMARY = "Run an unmodified PyTorch script on virtual GPUs, with no memory for its tensors."
 
-_LAUNCHERS = {
-    "torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch",
-    "accelerate.commands.launch",
-}  # fmt: skip
 # Scripts have a --gpu of their own, which takes a number.
 _OUR_OPTION = re.compile(
     r"(?<!\S)--(gpu[ =][a-zA-Z]\S*\d\S*|assume[ =]\S+:\d+=\S+|raise-oom|allow-(writes|program|uploads))"
 )
-_PYTHON = re.compile(r"python[\d.]*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [args ...]"
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [args ...]"
     add_gpu_option(parser)
     parser.add_argument(
         "--gpus",
@@ -72,12 +67,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     run_sanitizer.add_arguments(parser)
     run_report.add_arguments(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its own arguments")
+    parser.add_argument(
+        "script",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT",
+        help="or a command, then its own arguments",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
     if not (args.module or args.script):
-        return _refuse("name a script, or a module with -m")
+        return _refuse("name a script, a command, or a module with -m")
     from torch_fake.sandbox import launch
     from torch_fake.sandbox.policy import Allowed
 
@@ -94,19 +94,23 @@ def execute(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace, sandbox: Sandbox) -> int:
     from rich.console import Console
 
+    from torch_fake.cli import run_jobs
+    from torch_fake.runner.processes import jobs
     from torch_fake.runner.script import ProgramNotFound
     from torch_fake.runner.summary import print_summary
     from torch_fake.sandbox.launch import concluded
 
     def conclude() -> int:
         console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        if (for_jobs := run_jobs.conclusion(session, args)) is not None:
+            return concluded(sandbox, for_jobs(console))
         print_summary(session, console)
         return concluded(sandbox, max(report(console) for report in reports) or session.status)
 
     try:
         session = _prepare(args, sandbox)
         session.conclude = conclude if args.owns_process else None
-        with _launch(session, args):
+        with _launch(session, args), jobs.following(jobs.Plan(args.rank, functools.partial(run_jobs.run_job, args))):
             reports = [run_sanitizer.attach(session)] if args.sanitize else []
             reports.append(run_report.attach(session, args))
             session.run()
@@ -122,11 +126,10 @@ def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
     from torch_fake.engine.diagnostics.assumptions import Policy
     from torch_fake.engine.parts.devices import MAX_GPUS
     from torch_fake.mode import FakeTensorMode
-    from torch_fake.runner.script import Program
+    from torch_fake.runner.processes.launch_lines import program_of
     from torch_fake.runner.session import Session
 
-    program = Program.parse(["-m", *args.module, *args.script] if args.module else args.script)
-    _require_python_program(program.target)
+    program = program_of(["-m", *args.module, *args.script] if args.module else args.script)
     gpus = (args.nproc_per_node or 1) if args.gpus is None else args.gpus
     if gpus > MAX_GPUS:
         raise ValueError(f"a machine has at most {MAX_GPUS} GPUs, not {gpus:,}; add machines with --nnodes")
@@ -141,34 +144,21 @@ def _prepare(args: argparse.Namespace, sandbox: Sandbox) -> Session:
     return session
 
 
-def _require_python_program(target: str) -> None:
-    if os.path.basename(target) in _LAUNCHERS:
-        raise ValueError(f"{target} would start real processes; name the script itself, after --nproc-per-node N")
-    if _PYTHON.fullmatch(target):
-        raise ValueError(f"leave out {target}, and name the script itself")
-    if target.endswith(".ipynb"):
-        raise ValueError(f"{target} is a notebook; make a script of it with jupyter nbconvert --to script")
-    if target.endswith((".sh", ".slurm", ".sbatch")):
-        raise ValueError(f"{target} is a shell script; name the Python script that it starts")
-
-
 def _launch(session: Session, args: argparse.Namespace) -> AbstractContextManager[None]:
     """What torchrun would do for the script, if the options ask for it."""
     from torch_fake.integrations.distributed.launch import as_rank
+    from torch_fake.runner.processes.jobs import Ranks, is_launcher
 
     gpus = session.mode.gpu_count
     if not (args.nproc_per_node or args.nnodes):
-        if args.rank >= max(gpus, 1):
+        if args.rank >= max(gpus, 1) and not is_launcher(session):
             raise ValueError(f"--rank {args.rank} needs --nproc-per-node, or more --gpus for a script that spawns")
         return nullcontext()
     processes, nodes = args.nproc_per_node or 1, args.nnodes or 1
     if processes * nodes > MOST_RANKS:
         raise ValueError(f"a job has at most {MOST_RANKS:,} ranks, not {processes * nodes:,}")
     if processes * nodes > 1:
-        session.mode.notes.add(
-            f"Ranks: only rank {args.rank} of {processes * nodes} ran, with {processes} on each machine. "
-            "Another may need more; choose it with --rank."
-        )
+        session.mode.notes.add(Ranks(args.rank, processes, processes * nodes).note())
     return as_rank(args.rank, nproc_per_node=processes, nnodes=nodes)
 
 

@@ -11,6 +11,13 @@ from typing import Any, TextIO
 QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.25
 _ERASE = "\r\x1b[K"
+_may_show: Callable[[], bool]
+
+
+def make_way(until: Callable[[], bool]) -> None:
+    """For another process, which has a line of its own."""
+    global _may_show
+    _may_show = until
 
 
 class _Screen:
@@ -51,6 +58,7 @@ class _Stream:
 
 @contextmanager
 def showing_progress(describe: Callable[[], str], out: TextIO, terminal: TextIO) -> Iterator[None]:
+    make_way(until=lambda: True)
     if not terminal.isatty():
         yield
         return
@@ -58,7 +66,7 @@ def showing_progress(describe: Callable[[], str], out: TextIO, terminal: TextIO)
 
     def tick() -> None:
         while not ended.wait(_TICK_SECONDS):
-            screen.show(describe())
+            screen.show(describe()) if _may_show() else screen.erase()
 
     ticker = threading.Thread(target=tick, name="torch-fake progress", daemon=True)
     ticker.start()

@@ -35,6 +35,7 @@ _CODE_AND_CONSTANTS = (
     float,
     os.PathLike,
 )
+COMMAND = "command"  # in the place of a switch: the program is not Python
 
 
 class ProgramNotFound(Exception):
@@ -43,11 +44,11 @@ class ProgramNotFound(Exception):
 
 @dataclass(frozen=True)
 class Program:
-    """A file, a folder or zip file with `__main__.py`, a module or a string of code, and its arguments."""
+    """A file, a folder or zip file with `__main__.py`, a module, a string of code or a command, and its arguments."""
 
     target: str
     arguments: tuple[str, ...] = ()
-    switch: str = ""  # Python's -m or -c
+    switch: str = ""  # Python's -m or -c, or COMMAND
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Program:
@@ -57,7 +58,11 @@ class Program:
         return cls(target, tuple(arguments), switch)
 
     def __str__(self) -> str:
-        return f"{self.switch} {self.target}".lstrip()
+        return self.target if self.is_command else f"{self.switch} {self.target}".lstrip()
+
+    @property
+    def is_command(self) -> bool:
+        return self.switch == COMMAND
 
     @property
     def is_file(self) -> bool:
@@ -98,6 +103,10 @@ def execute(program: Program, main: types.ModuleType) -> None:
             raise ProgramNotFound(f"can't open file {path!r}: {error.strerror}") from None
         vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         exec(code, vars(main))
+    elif program.is_command:
+        from torch_fake.runner.processes.jobs import run_command  # it imports this module
+
+        run_command(program)
     elif program.switch == "-c":
         exec(rewritten(program.target.encode(), "<string>"), vars(main))
     else:

@@ -2,10 +2,25 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
+
+from torch_fake.engine.parts.devices import MAX_GPUS
+from torch_fake.patching.activation import this_thread
+
+MASTER = "127.0.0.1", 29500
+
+
+def ask_for_gpus(count: int) -> None:
+    """The machine has as many as a launcher needs, unless the user has said how many."""
+    mode: Any = this_thread.engine
+    visibility = mode.machine.visibility
+    if visibility.has_any_card and count > visibility.installed and not mode.machine.has_used_a_gpu():
+        visibility.installed = min(count, MAX_GPUS)
+        visibility.follow_environment(has_any_card=True)
 
 
 def _torchrun_environment(rank: int, nproc_per_node: int, nnodes: int) -> dict[str, str]:
@@ -19,7 +34,7 @@ def _torchrun_environment(rank: int, nproc_per_node: int, nnodes: int) -> dict[s
         "RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": nproc_per_node,
         "GROUP_RANK": node, "GROUP_WORLD_SIZE": nnodes,
         "ROLE_NAME": "default", "ROLE_RANK": rank, "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500,
+        "MASTER_ADDR": MASTER[0], "MASTER_PORT": MASTER[1],
         "TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0,
     }  # fmt: skip
     return {name: str(value) for name, value in variables.items()}
@@ -28,7 +43,13 @@ def _torchrun_environment(rank: int, nproc_per_node: int, nnodes: int) -> dict[s
 @contextmanager
 def as_rank(rank: int = 0, *, nproc_per_node: int = 1, nnodes: int = 1) -> Iterator[None]:
     """Set torchrun's environment for one rank. At the end, undo it and destroy the groups that were made meanwhile."""
-    environment = _torchrun_environment(rank, nproc_per_node, nnodes)
+    with environment_with(_torchrun_environment(rank, nproc_per_node, nnodes)):
+        yield
+
+
+@contextmanager
+def environment_with(environment: Mapping[str, str]) -> Iterator[None]:
+    """The block stands for a process that is started with these variables."""
     before = {name: os.environ.get(name) for name in environment}
     had_group, hook = dist.is_initialized(), sys.excepthook
     os.environ.update(environment)

@@ -50,6 +50,19 @@ def send_last_notes(mode: FakeTensorMode, journal: Journal) -> None:
         journal.write("used", str(each), each.uses)
 
 
+def is_on_given(note: str, mode: FakeTensorMode) -> bool:
+    """The run's first process says how often each --assume was used, in all processes together."""
+    return any(note.startswith((f"Assumed: {each} (", f"Not used: --assume {each}")) for each in mode.assumptions.given)
+
+
+def send_all_notes(mode: FakeTensorMode, journal: Journal) -> None:
+    """At the end of a job."""
+    for note in mode.notes:
+        if not is_on_given(note.text, mode):
+            journal.write("note", note.text, note)
+    send_last_notes(mode, journal)
+
+
 def receive_notes(mode: FakeTensorMode, children: Sequence[Process]) -> None:
     for child in children:
         for subject, note in {subject: note for _, _, (subject, note) in child.said("note")}.items():

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch_fake.engine.diagnostics.assumptions import Assumption, Policy
+from torch_fake.engine.parts.devices import MAX_GPUS
 from torch_fake.mode import FakeTensorMode
 from torch_fake.runner import script
-from torch_fake.runner.processes import child_notes
+from torch_fake.runner.processes import child_notes, jobs
 from torch_fake.runner.script import Program
 from torch_fake.sandbox import membership
 from torch_fake.sandbox.policy import Sandbox
@@ -34,9 +35,12 @@ class ChildSettings(NamedTuple):
     sandbox: Sandbox
     parent: int
     born: float
+    plan: jobs.Plan | None
+    is_job: bool
+    has_rank: bool  # the parent is a rank, or descends from one
 
     @classmethod
-    def of(cls, parent: Session) -> ChildSettings:
+    def of(cls, parent: Session, *, is_job: bool = False) -> ChildSettings:
         """For a process that is about to start."""
         parent.expect_child()
         mode, visibility = parent.mode, parent.mode.machine.visibility
@@ -44,29 +48,42 @@ class ChildSettings(NamedTuple):
             parent.folders, mode.machine.preset.key, visibility.installed, visibility.has_any_card,
             mode.memory.context_bytes, mode.memory.raise_when_full, child_notes.given_for_child(mode),
             mode.assumptions.policy, parent.steps.limit, parent.sandbox, parent.pid, time.monotonic(),
+            jobs.plan, is_job and jobs.plan is not None, "LOCAL_RANK" in os.environ,
         )  # fmt: skip
 
     def session(self, program: Program) -> Session:
         from torch_fake.runner.session import Session  # it imports this module
 
-        mode = FakeTensorMode(gpu=self.gpu, gpu_count=self.gpus, allow_non_fake_inputs=True)
+        ranks = jobs.Ranks.of(os.environ) if self.is_job and not self.has_rank else None
+        gpus = min(ranks.on_machine, MAX_GPUS) if ranks and self.has_any_card else self.gpus
+        mode = FakeTensorMode(gpu=self.gpu, gpu_count=gpus, allow_non_fake_inputs=True)
         mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)
         mode.assumptions.given, mode.assumptions.policy = self.given, self.policy
         mode.memory.context_bytes, mode.memory.raise_when_full = self.context_bytes, self.raise_when_full
-        session = Session(program, mode, self.sandbox, steps=self.steps)
+        rank = self.plan.rank if self.plan and self.is_job else 0
+        local_ranks = ranks.on_machine if ranks else 1
+        session = Session(program, mode, self.sandbox, steps=self.steps, rank=rank, local_ranks=local_ranks)
+        if ranks and ranks.in_all > 1:
+            mode.notes.add(ranks.note())
         session.folders = [*session.folders, *self.folders]
         with membership.using(self.sandbox):
             membership.expect_other_processes()
         # A shell starts its programs long after it got these settings. This one is at least as old as its CPU time.
         is_direct = os.getppid() == self.parent
-        session.become_child(self.parent, self.born if is_direct else time.monotonic() - time.thread_time())
+        born = self.born if is_direct else time.monotonic() - time.thread_time()
+        (session.journal.begin_job if self.is_job else session.become_child)(self.parent, born)
         return session
 
 
 def run_as_child(settings_file: str, words: Sequence[str]) -> int:
     """Another Python program that the script has started."""
     with open(settings_file, "rb") as file:
-        session = pickle.load(file).session(Program.parse(words))
+        settings = pickle.load(file)
+    session, jobs.plan = settings.session(Program.parse(words)), settings.plan
+    if settings.is_job:
+        status = settings.plan.run_job(session)
+        session.stay_dry()
+        return status
     try:
         session.run_program()
     except script.ProgramNotFound as error:

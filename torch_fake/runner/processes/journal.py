@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch_fake.sandbox.membership import using
 
 _FOLDER = "journal.v1"
+_ON_MEMORY = ("job", "reserved", "ranks on one card")
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,12 @@ class Process:
     def lived_with(self, other: Process) -> bool:
         return self.born < other.died and other.born < self.died
 
+    @property
+    def reader(self) -> Process | None:
+        """The job above this process that gathers its notes, if that is not the run's first process."""
+        parent = self.parent
+        return parent if parent is None or parent.said("job") else parent.reader
+
     def descends_from(self, other: Process) -> bool:
         return self.parent is not None and (self.parent is other or self.parent.descends_from(other))
 
@@ -48,10 +55,20 @@ class Journal:
     def __init__(self, scratch: str) -> None:
         self._folder = os.path.join(scratch, _FOLDER)
         self._file = os.path.join(self._folder, "entries")
+        self._job: int | None = None
+
+    def begin_job(self, parent: int, born: float) -> None:
+        """From now on it reads as the journal of this process and its descendants."""
+        self._job = os.getpid()
+        self.begin(parent, born)
+        self.write("job")
 
     @contextmanager
     def kept(self) -> Iterator[None]:
         """For the run's first process."""
+        if self._job is not None:
+            yield
+            return
         with using(None):
             os.mkdir(self._folder)
         lock = self.begin(None, time.monotonic())
@@ -113,6 +130,12 @@ class Journal:
                 processes.append(by_pid[pid])
             elif pid in by_pid:
                 by_pid[pid].entries.append(Entry(moment, kind, values))
+        job = None if self._job is None else by_pid.get(self._job)
+        processes = [each for each in processes if job is None or each is job or each.descends_from(job)]
+        for each in processes:
+            if each is not job and each.reader is not job:  # a job passes on what its own children have said
+                each.entries = [entry for entry in each.entries if entry.kind in _ON_MEMORY]
+                each.entries.append(Entry(each.died, "finished", []))
         return processes
 
 

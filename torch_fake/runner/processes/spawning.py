@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 import torch_fake
 from torch_fake.patching import Scope, patch
 from torch_fake.patching.activation import this_thread
+from torch_fake.runner import progress
 from torch_fake.runner.current import this_run
-from torch_fake.runner.processes import startup
+from torch_fake.runner.processes import deepspeed_launcher, jobs, startup, torchrun  # noqa: F401  # for their patches
 from torch_fake.runner.processes.joining import ChildSettings
 from torch_fake.sandbox.environment import for_child
 from torch_fake.sandbox.membership import expect_other_processes, using
@@ -36,23 +37,27 @@ _ADMISSION = "the sandbox admits each program, and Python children join the run"
 def invite_children(session: Session) -> None:
     """Fill the sandbox's start-up folder."""
     sandbox = session.sandbox
+    if os.path.exists(os.path.join(sandbox.startup, "settings.json")):  # in a job
+        return
     shutil.copyfile(startup.__file__, os.path.join(sandbox.startup, "sitecustomize.py"))
     settings = {
         "prefix": sys.prefix,
         "root": str(Path(torch_fake.__file__).parents[1]),
         "programs": sandbox.allowed.programs,
-        "run": _saved_settings(session),  # for a child whose environment has been cleared on the way
+        "run": _saved_settings(session, is_job=session.program.is_command),  # for a child with a cleared environment
     }
     Path(sandbox.startup, "settings.json").write_text(json.dumps(settings), encoding="utf-8")
 
 
-def _saved_settings(session: Session) -> str:
+def _saved_settings(session: Session, *, is_job: bool) -> str:
     with tempfile.NamedTemporaryFile(dir=session.sandbox.startup, suffix=".run", delete=False) as file:
-        pickle.dump(ChildSettings.of(session), file)
+        pickle.dump(ChildSettings.of(session, is_job=is_job), file)
     return file.name
 
 
-def _environment_for(words: Sequence[Any], folder: Any, given: Mapping[Any, Any] | None) -> dict[str, str]:
+def _environment_for(
+    words: Sequence[Any], folder: Any, given: Mapping[Any, Any] | None, *, is_worker: bool = False
+) -> dict[str, str]:
     """For a program that is about to start, unless this refuses it."""
     session = this_run.session
     environment = {os.fsdecode(k): os.fsdecode(v) for k, v in (os.environ if given is None else given).items()}
@@ -61,7 +66,10 @@ def _environment_for(words: Sequence[Any], folder: Any, given: Mapping[Any, Any]
     if words:
         admit(session.sandbox, [os.fsdecode(word) for word in words], os.fsdecode(folder or ""), environment)
     expect_other_processes()
-    return for_child(session.sandbox, environment) | {_CHILD_SETTINGS: _saved_settings(session)}
+    is_job = not is_worker and (jobs.is_launcher(session) or jobs.starts_a_rank(environment))
+    if is_job:
+        progress.make_way(until=lambda: session.steps.count > 0)
+    return for_child(session.sandbox, environment) | {_CHILD_SETTINGS: _saved_settings(session, is_job=is_job)}
 
 
 def _inherit(environment: Mapping[str, str]) -> None:
@@ -70,17 +78,16 @@ def _inherit(environment: Mapping[str, str]) -> None:
         os.putenv(name, environment[name])
 
 
-def _is_another_rank(environment: Mapping[str, str]) -> bool:
-    return environment.get("LOCAL_RANK", "0") not in ("0", os.environ.get("LOCAL_RANK"))
-
-
 @patch(subprocess.Popen, "_execute_child", scope=Scope.RUN, why=_ADMISSION)
 def _start(original: Any, process: Any, *call: Any) -> None:
     """`Popen` has read its options by now."""
     args, executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, shell, *rest = call
-    if this_run.session is not None and _is_another_rank(env or {}):  # Lightning starts copies of the script so
-        this_run.session.facts.append(("Ranks", f"local rank {env['LOCAL_RANK']} was not started"))
-        args, executable, shell = ["true"], None, False
+    if (session := this_run.session) is not None and env:
+        given = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+        if (env := jobs.as_chosen_rank(given)) is None:
+            if not (jobs.starts_a_rank(given) and jobs.Ranks.of(given)):  # Lightning starts copies of the script so
+                session.facts.append(("Ranks", f"local rank {given['LOCAL_RANK']} was not started"))
+            args, executable, shell = ["true"], None, False
     words = [*(["/bin/sh", "-c"] if shell else []), *([args] if is_path(args) else args)]
     env = _environment_for([executable, *words[1:]] if executable else words, cwd, env)
     cwd = to_read(cwd) if cwd and this_thread.overlay else cwd
@@ -93,7 +100,8 @@ def _start_worker(original: Any, *call: Any) -> int:
     """multiprocessing and loky start their workers with it, past `Popen`."""
     at = _ENVIRONMENT_OF_FORK_EXEC
     given = None if call[at] is None else dict(os.fsdecode(entry).split("=", 1) for entry in call[at])
-    entries = [os.fsencode(f"{name}={value}") for name, value in _environment_for(call[0], None, given).items()]
+    environment = _environment_for(call[0], None, given, is_worker=True)
+    entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
     return original(*call[:at], entries, *call[at + 1 :])
 
 

@@ -1,0 +1,104 @@
+"""Jobs: the Python programs that a launcher or a shell starts. Each has a report of its own, as a script does."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch_fake.runner.script import Program
+
+if TYPE_CHECKING:
+    from torch_fake.runner.session import Session
+
+_KILLED = 128  # shells add the signal's number to it
+
+
+class Ranks(NamedTuple):
+    """Where a launcher has put a process."""
+
+    rank: int
+    on_machine: int
+    in_all: int
+
+    @classmethod
+    def of(cls, environment: Mapping[str, str]) -> Ranks | None:
+        def number(*names: str) -> int | None:
+            return next((int(text) for name in names if (text := environment.get(name, "")).isdecimal()), None)
+
+        rank, in_all = number("RANK"), number("WORLD_SIZE")
+        if rank is None or not in_all:
+            return None
+        return cls(rank, number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or in_all, in_all)
+
+    def note(self) -> str:
+        return (
+            f"Ranks: only rank {self.rank} of {self.in_all} ran, with {self.on_machine} on each machine. "
+            "Another may need more; choose it with --rank."
+        )
+
+
+class Plan(NamedTuple):
+    """What the command has decided for all of the run's processes."""
+
+    rank: int
+    run_job: Callable[[Session], int]  # runs it and hands in its report; it is pickled
+
+
+plan: Plan | None = None
+
+
+@contextmanager
+def following(new: Plan | None) -> Iterator[None]:
+    global plan
+    before, plan = plan, new
+    try:
+        yield
+    finally:
+        plan = before
+
+
+def chosen_rank(in_all: int) -> int:
+    rank = plan.rank if plan else 0
+    if rank >= in_all:
+        raise SystemExit(f"torch-fake run: --rank must be from 0 to {in_all - 1} for this job, not {rank}")
+    return rank
+
+
+def is_launcher(session: Session) -> bool:
+    """A command, console script or module, until it uses a GPU itself."""
+    program = session.program
+    may_launch = program.switch != "-c" and not program.target.endswith(".py")
+    return may_launch and not session.mode.machine.has_used_a_gpu()
+
+
+def starts_a_rank(environment: Mapping[str, str]) -> bool:
+    """For a process that is no rank itself."""
+    return "LOCAL_RANK" in environment and "LOCAL_RANK" not in os.environ
+
+
+def as_chosen_rank(environment: Mapping[str, str]) -> dict[str, str] | None:
+    """None unless this process has the chosen rank's place on its machine. It then stands for that rank."""
+    local = environment.get("LOCAL_RANK", "0")
+    if not starts_a_rank(environment) or (ranks := Ranks.of(environment)) is None:
+        return dict(environment) if local in ("0", os.environ.get("LOCAL_RANK")) else None
+    rank = chosen_rank(ranks.in_all)
+    return {**environment, "RANK": str(rank)} if (rank - ranks.rank) % ranks.on_machine == 0 else None
+
+
+def run_to_its_end(words: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Gives the status as a shell does. Ctrl-C reaches the command too, which needs a moment for its report."""
+    with subprocess.Popen(words, env=environment) as process:
+        with suppress(KeyboardInterrupt):
+            process.wait()
+        status = process.wait()
+    return status if status >= 0 else _KILLED - status
+
+
+def run_command(program: Program) -> None:
+    from torch_fake.runner.processes.launch_lines import command_line, search_path
+
+    if status := run_to_its_end(command_line(program), {**os.environ, "PATH": search_path()}):
+        raise SystemExit(status)
