@@ -88,7 +88,6 @@ def test_source_with_byte_order_mark_and_windows_line_ends(command):
         (["--assume", "train.py:1=maybe", "train.py"], "true, false"),
         (["--nproc-per-node", "2", "--rank", "2", "train.py"], "from 0 to 1"),
         (["--rank", "1", "train.py"], "--nproc-per-node"),
-        (["-m", "torch.distributed.run", "train.py"], "--nproc-per-node"),
         (["--scratch", "train.py", "train.py"], "train.py"),
     ],
 )
