@@ -55,6 +55,7 @@ def _mebibytes(text: str) -> int:
 def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int]:
     """Start the profile. Gives what reports it after the script, however that ended, and gives an exit status."""
     from torch_fake.analysis.profiling import Profile
+    from torch_fake.runner.branches.findings import notes_on_choices
     from torch_fake.sandbox.kept import draft_of
 
     session.mode.memory.raise_when_full = args.raise_oom
@@ -71,6 +72,7 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
         elif session.error is not None:
             profile.ended_by(session.error)
         report = profile.report()
+        report.notes += notes_on_choices(session.sandbox)
         _add_other_processes(report, session)
         if (session.status or session.out_of_memory) and report.fits:
             report.cut_short()

@@ -115,12 +115,13 @@ class Unknown:
 class UnknownNumber(Unknown):
     """A proxy that passes `isinstance` as a bool, int or float. C code has to call `__float__` or the like."""
 
-    __slots__ = ("assumed", "kind", "origin", "special")
+    __slots__ = ("assumed", "kind", "origin", "special", "ways")
 
     def __init__(self, kind: type | str = float, origin: str = COMPUTED, special: int = 0) -> None:
         self.kind: type = _KINDS[kind] if isinstance(kind, str) else kind
         self.origin, self.special = origin, special & NON_FINITE if self.kind is float else 0
         self.assumed: float | None = None
+        self.ways: dict[Any, bool] | None = None  # that branches on it have taken
         if not Exits.any_made:  # each write to a class empties the interpreter's caches for it
             Exits.any_made = True
 
@@ -148,6 +149,9 @@ class UnknownNumber(Unknown):
     def __bool__(self) -> bool:
         assumptions = current_assumptions()
         truth = assumptions.truth() if self.assumed is None else bool(self.assumed)
+        if truth is None:
+            self.ways = self.ways or {}
+            truth = assumptions.chosen_way(self.ways)
         if truth is None:
             raise needs_value(self.origin, branch=True, assumptions=assumptions)
         return truth

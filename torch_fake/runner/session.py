@@ -26,6 +26,7 @@ from torch_fake.patching import registry
 from torch_fake.patching.activation import unset_fake_temporarily
 from torch_fake.runner import patches, script  # noqa: F401
 from torch_fake.runner.augmentation import AugmentationDraws
+from torch_fake.runner.branches.chooser import Chooser
 from torch_fake.runner.current import this_run
 from torch_fake.runner.processes import child_notes, children, endings, shared_ranks, spawning, threads, unseen
 from torch_fake.runner.processes.child_memory import CardLoad, card_loads, record_peaks, record_releases
@@ -79,6 +80,7 @@ class Session:
         self._ending = threading.Lock()  # taken for good by the thread that ends the run
         self._started, self._folder = time.perf_counter(), os.getcwd()
         mode.assumptions.under_command = True
+        mode.assumptions.chooser = self.chooser = Chooser(self)
         assume_healthy(mode)
         mode.add_observer(AugmentationDraws())
 

@@ -22,12 +22,14 @@ def unknown_size(call: Call, low: int = 0, high: Size | None = None, source: Fak
     call.uncacheable = "size depends on data"
     if high is not None and size_key(high) == low:
         return low
-    assumed = call.engine.assumptions.size(high if type(high) is int else None)
-    if assumed is not None:
+    assumptions, most = call.engine.assumptions, high if type(high) is int else None
+    if (assumed := assumptions.size(most)) is not None:
         return assumed
     env = call.engine.shape_env_for_data()
+    if env is None and (chosen := assumptions.chosen_size(low, most)) is not None:
+        return chosen
     if env is None or not env.allow_dynamic_output_shape_ops:
-        raise _unknown_size_error(call, source, high if type(high) is int else None)
+        raise _unknown_size_error(call, source, most)
     from torch_fake._torch.symbolic import bound_unbacked
 
     size = _new_symbol(env, env.create_unbacked_symint, f"a size from {call.func} at {user_line()}")

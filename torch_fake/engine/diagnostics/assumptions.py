@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from torch_fake.engine.diagnostics.frames import Line, is_user_file, user_frame, user_line
 
@@ -83,6 +83,14 @@ class Policy:
     supplies_flash_attn: bool = False
 
 
+class Chooser(Protocol):
+    """The command's answers for the running line, where no assumption gives one. It lists them in the summary."""
+
+    def way(self) -> bool: ...
+
+    def size(self, least: int, most: int) -> int: ...
+
+
 class Assumptions:
     """One mode's assumptions. Each question is asked where a value is needed and not known, and None is no answer.
 
@@ -92,6 +100,7 @@ class Assumptions:
     def __init__(self) -> None:
         self.given: list[Assumption] = []
         self.policy = Policy()
+        self.chooser: Chooser | None = None
         self.under_command = False  # remedies name the flag, not the method
         self.healthy = False  # reading unknown data gives unknown numbers, which are taken to be finite
         self.has_written_nan = False  # for an unknown number, into JSON or YAML
@@ -108,6 +117,21 @@ class Assumptions:
         """Which way a branch goes."""
         value = self._answer(lambda value: type(value) is bool or (type(value) is int and value in (0, 1)))
         return None if value is None else bool(value)
+
+    def chosen_way(self, earlier: dict[Line, bool]) -> bool | None:
+        """For a branch that no assumption settles. `earlier` belongs to the value, so that all its tests agree."""
+        if self.policy.strict or self.chooser is None:
+            return None
+        if earlier and user_line() not in earlier:
+            return next(iter(earlier.values()))
+        way = earlier[user_line()] = self.chooser.way()
+        return way
+
+    def chosen_size(self, least: int, most: int | None) -> int | None:
+        """For a size that no assumption settles."""
+        if self.policy.strict or self.chooser is None or most is None:
+            return None
+        return self.chooser.size(least, most)
 
     def number(self, *, whole: bool = False) -> int | float | None:
         """What a single number is."""

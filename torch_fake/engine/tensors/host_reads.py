@@ -48,9 +48,13 @@ def _describe_read(fake: FakeTensor) -> str:
     return f"{describe_origin(fake)}, read at {brief(user_line())}"
 
 
+def is_branch(fake: FakeTensor) -> bool:
+    """Whether the read that is under way wants only true or false."""
+    return (fake.dtype is torch.bool and fake._meta.numel == 1) or _purpose.current is bool
+
+
 def unknown_value_error(fake: FakeTensor) -> DataDependentOutputException:
-    is_branch = (fake.dtype is torch.bool and fake._meta.numel == 1) or _purpose.current is bool
-    return needs_value(describe_origin(fake), branch=is_branch, assumptions=fake._meta.engine.assumptions)
+    return needs_value(describe_origin(fake), branch=is_branch(fake), assumptions=fake._meta.engine.assumptions)
 
 
 def assumed_scalar(fake: FakeTensor) -> Any:

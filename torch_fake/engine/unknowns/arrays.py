@@ -222,6 +222,8 @@ def _with_assumed_count(name: str, data: Any, origin: str) -> Any:
     assumptions, size = current_assumptions(), data.size
     count = assumptions.size(at_most := None if name == "bincount" else size)
     if count is None:
+        count = assumptions.chosen_size(0, at_most)
+    if count is None:
         problem = f"the size that numpy's {name} gives depends on values that fake tensors do not have."
         raise DynamicOutputShapeException(explain(problem, origin, assumptions.size_remedy(at_most)))
     if name == "bincount":

@@ -9,10 +9,10 @@ from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import handler
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.values import known_value
-from torch_fake.engine.tensors.host_reads import assumed_scalar, unknown_value_error
+from torch_fake.engine.tensors.host_reads import assumed_scalar, is_branch, unknown_value_error
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber
-from torch_fake.symbolic.unbacked import number_from_sizes, unknown_number
+from torch_fake.symbolic.unbacked import number_from_sizes, remembered, unknown_number
 
 aten = torch.ops.aten
 
@@ -25,10 +25,17 @@ def read_scalar(call: Call, tensor: FakeTensor) -> Any:
     if real is not None:
         with real_kernels(), DisableTorchFunction():
             return call.func(real)
-    for answer in (number_from_sizes, assumed_scalar, unknown_number):
+    for answer in (number_from_sizes, assumed_scalar, unknown_number, _chosen):
         if (number := answer(tensor)) is not None:
             return number
     raise unknown_value_error(tensor)
+
+
+def _chosen(tensor: FakeTensor) -> Any:
+    assumptions = tensor._meta.engine.assumptions
+    if assumptions.policy.strict or not is_branch(tensor):
+        return None
+    return assumptions.chosen_way(remembered(tensor, "ways", dict))
 
 
 @handler(aten.equal, reason="reads a value", observed=False)
