@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch._C import DispatchKey, DispatchKeySet
 from torch._library import custom_ops, simple_registry
 from torch._library.fake_impl import set_ctx_getter as set_ctx_getter
 
@@ -20,3 +21,8 @@ def registered_fake_kernel(func: OpOverload) -> Callable[..., Any] | None:
 def lacks_fake_kernel(func: OpOverload) -> bool:
     """Such an op has a Meta kernel all the same, which only raises."""
     return func.name() in custom_ops.OPDEFS and registered_fake_kernel(func) is None
+
+
+def run_cuda_kernel(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a kernel that is written in Python with other ops, which then meet the mode."""
+    return func.redispatch(DispatchKeySet(DispatchKey.CUDA), *args, **kwargs)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from torch_fake.costs.calls import OpCall, TensorSpec
 from torch_fake.costs.records import Cost, aten, define
 from torch_fake.costs.scratch import CublasWorkspace, Scratch
@@ -53,6 +55,12 @@ def product_time(call: OpCall, gpu: Speeds, left: TensorSpec, right: TensorSpec)
     if on_tensor_cores(product.number_format):  # these kernels load asynchronously
         return matmul_latency(gpu) + max(computed, moved)
     return matmul_latency(gpu) + gpu.overlapped(computed, moved)
+
+
+def plain_product_time(gpu: Speeds, rows: int, columns: int, depth: int, dtype: torch.dtype, out: torch.dtype) -> float:
+    """For a product inside a library's operator."""
+    left, right = TensorSpec((rows, depth), dtype), TensorSpec((depth, columns), dtype)
+    return product_time(OpCall("mm", (left, right), (TensorSpec((rows, columns), out),)), gpu, left, right)
 
 
 def _product_sizes(call: OpCall, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, int, int, int]:
@@ -126,6 +134,13 @@ def grouped_flops(call: OpCall) -> Size:
     return 2 * call.outputs[0].numel * left.shape[-1]
 
 
+def packed_weight_time(call: OpCall, gpu: Speeds) -> float:
+    """The kernel unpacks the weight as it reads it, and multiplies in the input's dtype."""
+    rows = call.inputs[0]
+    computed = 2 * call.outputs[0].numel * rows.shape[-1] / gpu.flop_rate(gpu.number_format(rows.dtype, call.tf32))
+    return matmul_latency(gpu) + gpu.overlapped(computed, gpu.memory_time(call.bytes_read + call.bytes_written))
+
+
 def _cublas_can_read(matrices: TensorSpec) -> bool:
     (rows, columns), (row_step, column_step) = matrices.shape[-2:], matrices.steps[-2:]
     by_rows, by_columns = column_step == 1 and row_step >= columns, row_step == 1 and column_step >= rows
@@ -169,3 +184,5 @@ define(aten("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2"), replace(_PR
 define(aten("addmm _addmm_activation"), replace(_ADDED_TO_FIRST, scratch=with_bias_scratch))
 define(aten("baddbmm addmv"), replace(_ADDED_TO_FIRST, scratch=accumulated_scratch))
 define(aten("addbmm"), replace(_ADDED_TO_FIRST, flops=summed_batches_flops, scratch=accumulated_scratch))
+define(aten("_weight_int4pack_mm _weight_int8pack_mm"), replace(_PRODUCT, seconds=packed_weight_time))
+define(aten("_convert_weight_to_int4pack"), Cost("pointwise", bytes=lambda call: call.bytes_read + call.bytes_written))

@@ -1,0 +1,140 @@
+"""DeepSpeed: its native code has stand-ins, so nothing is built. ZeRO itself is Python, and runs as it is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fake.engine.diagnostics.assumptions import FINITE
+from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, explain
+from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions
+from torch_fake.engine.values.transfers import keeping_values
+from torch_fake.integrations.common.fused_updates import fused_update
+from torch_fake.patching import Scope, patch, ways
+from torch_fake.patching.activation import this_thread
+from torch_fake.patching.versions import Support
+
+SUPPORT = Support("deepspeed", oldest="0.20", tested="0.20")
+
+_AVX512_BLOCK = 128  # the elements that the widest loop of the CPU's Adam takes at once
+
+
+def _nothing(*args: Any) -> None:
+    """The native optimizer object holds only hyperparameters."""
+
+
+def _multi_tensor(name: str) -> Callable[..., None]:
+    def update(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *hyperparameters: Any) -> None:
+        gradients, *updated = lists
+        fused_update(name)([tensor for tensors in updated for tensor in tensors], gradients)
+
+    return update
+
+
+def _lamb(weight: Tensor, copy: Tensor, mean: Tensor, variance: Tensor, gradient: Tensor, *options: Any) -> Tensor:
+    """One pass finds the norms of the weight and of its update, and another applies their ratio."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    norms, ratio = [weight.new_empty(512, dtype=dtype) for _ in range(2)], weight.new_empty(1, dtype=dtype)
+    fused_update("deepspeed_lamb")([mean, variance, *norms], [weight, gradient])
+    fused_update("deepspeed_lamb")([weight, ratio, *([copy] if copy.numel() else [])], [mean, variance, *norms])
+    return ratio
+
+
+def _on_host(*args: Any) -> None:
+    weight, gradient, *state = (argument for argument in args if isinstance(argument, Tensor))
+    fused_update("deepspeed_cpu_update")([weight, *state], [gradient])
+    mode: Any = this_thread.engine
+    mode.notes.add("DeepSpeed's optimizer updates on the CPU. The time of that is left out of the step's.")
+
+
+def _cpu_optimizer(name: str, **more: Any) -> dict[str, Any]:
+    return {f"create_{name}": _nothing, f"destroy_{name}": _nothing, f"{name}_update": _on_host, **more}
+
+
+_EXTENSIONS: dict[str, dict[str, Any]] = {
+    "fused_adam": {"multi_tensor_adam": _multi_tensor("deepspeed_adam")},
+    "fused_lion": {"multi_tensor_lion": _multi_tensor("deepspeed_lion")},
+    "fused_lamb": {"lamb": _lamb},
+    "cpu_adagrad": _cpu_optimizer("adagrad"),
+    "cpu_lion": _cpu_optimizer("lion"),
+    "cpu_adam": _cpu_optimizer(
+        "adam",
+        **dict.fromkeys(("adam_update_scaled", "adam_update_scaled_copy", "adam_rollback"), _on_host),
+        **dict.fromkeys(("adam_copy_supported", "adam_grad_scale_supported"), lambda: True),
+        adam_block_numel=lambda: _AVX512_BLOCK,
+    ),
+}
+
+
+def _refusal(name: str) -> UnsupportedOperatorException:
+    problem = f"DeepSpeed's extension {name} needs real memory, which fake tensors do not have."
+    remedy = "Turn off the option of DeepSpeed's config that uses it, for this run."
+    return UnsupportedOperatorException(explain(problem, f"These have stand-ins: {', '.join(_EXTENSIONS)}", remedy))
+
+
+class _Extension(SimpleNamespace):
+    def __getattr__(self, function: str) -> Any:
+        if function.startswith("_"):
+            raise AttributeError(function)
+        raise _refusal(f"{self.__name__}.{function}")
+
+
+@patch("deepspeed.ops.op_builder.builder:OpBuilder", "load", why="it would build an extension that reads real memory")
+def _load(original: Any, builder: Any, verbose: bool = False) -> Any:
+    if builder.name not in _EXTENSIONS:
+        raise _refusal(builder.name)
+    return _Extension(__name__=builder.name, **_EXTENSIONS[builder.name])
+
+
+# After an overflow DeepSpeed skips the update. Training is taken to be healthy, on the other ranks too.
+_if_healthy = functools.partial(patch, scope=Scope.RUN, why="it branches on whether any rank's gradients overflowed")
+_is_voting = ContextVar("is_voting", default=False)
+
+
+@_if_healthy("deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer", "has_overflow")
+@_if_healthy("deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3", "has_overflow")
+@_if_healthy("deepspeed.runtime.utils:CheckOverflow", "has_overflow", "check_using_norm")
+def _vote(original: Any, *args: Any, **kwargs: Any) -> Any:
+    before = _is_voting.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _is_voting.reset(before)
+
+
+@_if_healthy("deepspeed.comm.torch:TorchBackend", "all_reduce")
+def _all_reduce(original: Any, backend: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not _is_voting.get() or not isinstance(tensor, FakeTensor):
+        return original(backend, tensor, *args, **kwargs)
+    current_assumptions().note(FINITE)
+    if tensor.constant is None:
+        tensor.zero_()
+    with keeping_values([tensor]):
+        return original(backend, tensor, *args, **kwargs)
+
+
+@_if_healthy("deepspeed.runtime.utils", "is_invalid_grad_norm", way=ways.everywhere)
+def _is_invalid_norm(original: Any, norm: Any) -> bool:
+    """It marks an overflow with a negative norm."""
+    if isinstance(norm, FakeTensor) and norm.constant is None:
+        norm.cpu()  # the host waits for it
+    elif not isinstance(norm, UnknownNumber):
+        return original(norm)
+    current_assumptions().note(FINITE)
+    return False
+
+
+@_if_healthy("deepspeed.runtime.utils", "has_inf_or_nan", way=ways.everywhere)
+def _has_inf_or_nan(original: Any, gradient: Tensor) -> Tensor:
+    found = original(gradient)
+    if isinstance(found, FakeTensor) and found.constant is None:
+        current_assumptions().note(FINITE)
+        found.zero_()
+    return found
