@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import json
 import math
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _FAKES, _METADATA = "__torch_fake__", "__metadata__"
+# Of a remote file's integers and single numbers. Larger ones, and those beyond the last request, are quantized weights.
+_LARGEST_FETCHED, _MOST_FETCHED, _MOST_REQUESTS, _LARGEST_GAP = 1 << 20, 1 << 22, 64, 1 << 13
 
 
 class Entry(NamedTuple):
@@ -151,6 +154,43 @@ def encode_saved(tensors: dict[str, Saved], metadata: dict[str, str] | None) -> 
     header: dict[str, Any] = {_FAKES: {"dtype": SAFETENSORS_MARK, "version": FORMAT_VERSION, "tensors": listed}}
     text = json.dumps(header if metadata is None else header | {_METADATA: metadata}).encode()
     return _LENGTH.pack(len(text)) + text + data.getvalue()
+
+
+def without_weights(file: IO[bytes]) -> bytes | None:
+    """The file of fakes for a real one, by few reads. None if it has no floating-point tensor: it is then data."""
+    header, start = _read_header(file)
+    metadata = header.pop(_METADATA, None)
+    places = {name: range(*fields["data_offsets"]) for name, fields in header.items()}
+    if start + max((place.stop for place in places.values()), default=0) != file.seek(0, os.SEEK_END):
+        return None  # the reader of the whole file says what is wrong with it
+    dtypes = {name: _DTYPES[fields["dtype"]] for name, fields in header.items()}
+    weights = {name for name, dtype in dtypes.items() if dtype.is_floating_point or dtype.is_complex}
+    if not weights:
+        return None
+    wanted = [
+        name
+        for name, place in places.items()
+        if 0 < len(place) <= (dtypes[name].itemsize if name in weights else _LARGEST_FETCHED)
+    ]
+    data = dict(_read_together(file, start, {name: places[name] for name in wanted}))
+    order = sorted(header, key=lambda name: places[name].start)
+    return encode_saved({n: Saved(header[n]["dtype"], header[n]["shape"], data.get(n, b"")) for n in order}, metadata)
+
+
+def _read_together(file: IO[bytes], start: int, places: dict[str, range]) -> Iterator[tuple[str, bytes]]:
+    """The smallest, as far as the limits allow. Neighbours take one read."""
+    names = sorted(places, key=lambda name: len(places[name]))
+    totals = itertools.accumulate(len(places[name]) for name in names)
+    names = [name for name, total in zip(names, totals, strict=True) if total <= _MOST_FETCHED]
+    runs: list[list[str]] = []
+    for name in sorted(names, key=lambda name: places[name].start):
+        if not runs or places[name].start - places[runs[-1][-1]].stop > _LARGEST_GAP:
+            runs.append([])
+        runs[-1].append(name)
+    for run in runs[:_MOST_REQUESTS]:
+        first = places[run[0]].start
+        data = read_at(file, start + first, places[run[-1]].stop - first)
+        yield from ((name, data[places[name].start - first : places[name].stop - first]) for name in run)
 
 
 def read_saved(file: IO[bytes]) -> tuple[dict[str, Saved], dict[str, str] | None] | None:

@@ -1,10 +1,12 @@
-"""Lightning: the other ranks have as much data as this one, and vote as it does."""
+"""Lightning: the other ranks have as much data as this one, and vote as it does. Its lazy loader reads no weights."""
 
 from __future__ import annotations
 
+from torch_fake.integrations.common.lazy_checkpoints import patch_lazy_loader
 from torch_fake.integrations.common.other_ranks import patch_lightning
 from torch_fake.patching.versions import Support
 
 SUPPORT = Support("lightning", oldest="2.5", tested="2.6")
 
 patch_lightning("lightning.pytorch")
+patch_lazy_loader("lightning.fabric")

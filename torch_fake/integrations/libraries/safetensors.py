@@ -19,6 +19,7 @@ from torch_fake.engine.diagnostics.errors import (
 )
 from torch_fake.engine.parts.devices import CPU, as_device
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.integrations.checkpoints.remote import origins_of
 from torch_fake.integrations.checkpoints.safetensors_files import Entry, encode, read_entries, refusal
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 from torch_fake.patching import patch, ways, when_imported
@@ -119,6 +120,10 @@ def _forget_handles(undo: list[Undo]) -> None:
 
 @patch("safetensors", "safe_open", way=ways.everywhere, why="only the file's header is read")
 def _safe_open(original: Callable[..., Any], filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
+    if framework not in _TORCH_NAMES and len(urls := origins_of(filename)) == 1:  # only torch's tensors can be fake
+        from torch_fake.integrations.libraries.huggingface_hub import download_in_full
+
+        download_in_full(filename, *urls)
     return (OpenFile if framework in _TORCH_NAMES else original)(filename, framework, *args, **kwargs)
 
 
