@@ -22,9 +22,9 @@ from torch_fake.analysis.reports.terminal import print_rows
 from torch_fake.analysis.reports.units import size
 from torch_fake.cli import run_report, run_sanitizer
 from torch_fake.cli.exit_codes import BAD_USAGE, DOES_NOT_FIT, FAILED
-from torch_fake.engine.diagnostics.notes import counted
+from torch_fake.engine.diagnostics.notes import counted, labelled
 from torch_fake.runner.processes import child_notes
-from torch_fake.runner.processes.jobs import Ranks
+from torch_fake.runner.processes.jobs import STRANGERS, Ranks
 from torch_fake.runner.script import ProgramNotFound
 from torch_fake.runner.session import Session
 from torch_fake.runner.summary import _file_rows, print_summary
@@ -51,7 +51,7 @@ def run_job(args: argparse.Namespace, session: Session) -> int:
     sandbox, own = session.sandbox, copy.copy(args)
     name = os.path.join(sandbox.scratch, f"job-{session.pid}")
     own.json, own.html, own.trace = Path(f"{name}.json"), None, args.trace and Path(f"{name}-{args.trace.name}")
-    is_rank = Ranks.of(os.environ) is not None
+    is_rank = Ranks.of_this_process(session.program) is not None
     sandbox.record(_RECORD, session.pid, str(session.program), None)
     races = run_sanitizer.attach(session) if args.sanitize else None
     finish = run_report.attach(session, own)
@@ -104,6 +104,8 @@ def conclusion(session: Session, args: argparse.Namespace) -> Callable[[Console]
     for title, job in latest.values():
         if job is None:
             session.mode.notes.add(f"{title} was killed, crashed or was still running, and left no report.", lost=True)
+    for (python,) in session.sandbox.recorded(STRANGERS):
+        session.mode.notes.add(f"{python} is of another environment. Use {python} -m torch_fake run ...", lost=True)
     jobs = [Job(*job) for _, job in latest.values() if job is not None]
     if not jobs and session.program.is_command:
         session.mode.notes.add(f"{session.program} ran no program of this Python environment.", lost=True)
@@ -127,6 +129,12 @@ def _conclude(session: Session, args: argparse.Namespace, jobs: list[tuple[Job, 
     job, report = max(reversed(counting), key=lambda pair: _gravity(*pair))
     failure = next((each.status for each, _ in counting if each.status), session.status if stop == len(jobs) else 0)
     others = [_line_on(*pair) for pair in jobs if pair[0] is not job]
+    others += [
+        note
+        for _, each in counting
+        for note in each.notes
+        if labelled(note)[0] in ("Assumed", "Lost") and not child_notes.is_on_given(note, session.mode)
+    ]
     if session.status and not job.status:
         others.append(f"Unseen: {session.program} went on after {job.title}, and ended with status {session.status}.")
     _merge(report, session, others)

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch_fake.runner.current import this_run
+from torch_fake.runner.processes import cluster_commands, launch_lines
 from torch_fake.runner.script import Program
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
 
+STRANGERS = "strangers.v1"  # the Pythons of other environments that were refused torch
 _KILLED = 128  # shells add the signal's number to it
 
 
@@ -32,6 +35,14 @@ class Ranks(NamedTuple):
         if rank is None or not in_all:
             return None
         return cls(rank, number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or in_all, in_all)
+
+    @classmethod
+    def of_this_process(cls, program: Program) -> Ranks | None:
+        """A machine's only task of Slurm or MPI is no rank if it is a launcher."""
+        if (ranks := cls.of(os.environ)) is None and (tasks := os.environ.get(cluster_commands.TASKS)):
+            ranks = cls(*map(int, tasks.split()))
+            return None if ranks.on_machine == 1 and _may_launch(program) else ranks
+        return ranks
 
     def note(self) -> str:
         return (
@@ -69,9 +80,11 @@ def chosen_rank(in_all: int) -> int:
 
 def is_launcher(session: Session) -> bool:
     """A command, console script or module, until it uses a GPU itself."""
-    program = session.program
-    may_launch = program.switch != "-c" and not program.target.endswith(".py")
-    return may_launch and not session.mode.machine.has_used_a_gpu()
+    return _may_launch(session.program) and not session.mode.machine.has_used_a_gpu()
+
+
+def _may_launch(program: Program) -> bool:
+    return program.switch != "-c" and not program.target.endswith(".py")
 
 
 def starts_a_rank(environment: Mapping[str, str]) -> bool:
@@ -98,7 +111,10 @@ def run_to_its_end(words: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def run_command(program: Program) -> None:
-    from torch_fake.runner.processes.launch_lines import command_line, search_path
-
-    if status := run_to_its_end(command_line(program), {**os.environ, "PATH": search_path()}):
+    session = this_run.session
+    assert session is not None
+    commands = os.path.join(session.sandbox.startup, "bin")
+    launch_lines.write_cluster_commands(commands, session.rank)
+    path = os.pathsep.join([commands, launch_lines.search_path()])
+    if status := run_to_its_end(launch_lines.command_line(program), {**os.environ, "PATH": path}):
         raise SystemExit(status)

@@ -54,7 +54,7 @@ class ChildSettings(NamedTuple):
     def session(self, program: Program) -> Session:
         from torch_fake.runner.session import Session  # it imports this module
 
-        ranks = jobs.Ranks.of(os.environ) if self.is_job and not self.has_rank else None
+        ranks = jobs.Ranks.of_this_process(program) if self.is_job and not self.has_rank else None
         gpus = min(ranks.on_machine, MAX_GPUS) if ranks and self.has_any_card else self.gpus
         mode = FakeTensorMode(gpu=self.gpu, gpu_count=gpus, allow_non_fake_inputs=True)
         mode.machine.visibility.follow_environment(has_any_card=self.has_any_card)

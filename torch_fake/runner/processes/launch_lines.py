@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 
+from torch_fake.runner.processes import cluster_commands
 from torch_fake.runner.script import COMMAND, Program
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -28,6 +31,15 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys([*folders, *own] if is_active else [*own, *folders]))
 
 
+def write_cluster_commands(folder: str, rank: int) -> None:
+    """For the front of PATH. The real ones would start the job on other machines."""
+    os.mkdir(folder)
+    for name in cluster_commands.NAMES:
+        line = shlex.join([sys.executable, "-I", "-S", cluster_commands.__file__, str(rank), name])
+        (path := Path(folder, name)).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        path.chmod(0o700)
+
+
 def program_of(words: Sequence[str]) -> Program:
     first, *rest = words
     if first.endswith(".ipynb"):
@@ -38,6 +50,8 @@ def program_of(words: Sequence[str]) -> Program:
         return Program.parse(words)
     if _ASSIGNMENT.match(first) and not os.path.exists(first):
         return Program("env", tuple(words), COMMAND)
+    if os.path.basename(first) in cluster_commands.NAMES:
+        return Program(os.path.basename(first), tuple(rest), COMMAND)
     installed = shutil.which(first, path=search_path())
     is_here = os.path.isfile(first) or os.path.isfile(os.path.join(first, "__main__.py"))
     path = first if is_here or installed is None else installed
@@ -71,7 +85,9 @@ def command_line(program: Program) -> list[str]:
         return [program.target, *program.arguments]
     with open(program.target, "rb") as file:
         head = file.read(512)
-    if shebang := _SHEBANG.match(head):
+    if b"\0" not in head and cluster_commands.directives(program.target):
+        interpreter = ["sbatch"]
+    elif shebang := _SHEBANG.match(head):
         interpreter = os.fsdecode(shebang[1]).strip().split(None, 1)
     else:
         interpreter = [] if b"\0" in head else [shutil.which("bash") or "sh"]

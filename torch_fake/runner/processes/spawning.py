@@ -44,6 +44,7 @@ def invite_children(session: Session) -> None:
         "prefix": sys.prefix,
         "root": str(Path(torch_fake.__file__).parents[1]),
         "programs": sandbox.allowed.programs,
+        "strangers": os.path.join(sandbox.scratch, f"{jobs.STRANGERS}.jsonl") if session.program.is_command else None,
         "run": _saved_settings(session, is_job=session.program.is_command),  # for a child with a cleared environment
     }
     Path(sandbox.startup, "settings.json").write_text(json.dumps(settings), encoding="utf-8")

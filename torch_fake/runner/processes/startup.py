@@ -39,6 +39,19 @@ def _start_again_in_the_run(settings: dict) -> None:
         os.execv(sys.executable, [sys.executable, *options, __file__, *program])
 
 
+class _NoTorch:
+    """Another environment's Python cannot join the run, so a launch line would train in it for real."""
+
+    def __init__(self, record: str) -> None:
+        self._record = record
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch":
+            with open(self._record, "a", encoding="utf-8") as file:
+                file.write(json.dumps([sys.executable]) + "\n")
+            raise ImportError(f"{sys.executable} is not the Python that runs torch-fake, so its torch would be real")
+
+
 def _run_the_shadowed_module() -> None:
     ours = sys.modules.pop(__name__)
     try:
@@ -56,6 +69,9 @@ def _main() -> None:
     if __name__ == "sitecustomize":
         sys.path[:] = [folder for folder in sys.path if folder != _HERE]
         _start_again_in_the_run(settings)
+        is_allowed = os.path.basename(sys.executable) in settings["programs"]
+        if settings["strangers"] and sys.prefix != settings["prefix"] and not is_allowed:
+            sys.meta_path.insert(0, _NoTorch(settings["strangers"]))
         return _run_the_shadowed_module()
     sys.path.insert(0, settings["root"])
     import torch_fake  # noqa: F401
