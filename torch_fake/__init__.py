@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch_fake.compiler.jit.compiling import compile as compile
     from torch_fake.costs.registration import register_cost as register_cost
     from torch_fake.crossref import CrossRefFakeMode as CrossRefFakeMode
+    from torch_fake.deferred.materializing import materialize as materialize
     from torch_fake.engine.copying import FakeCopyMode as FakeCopyMode
     from torch_fake.engine.diagnostics.errors import DataDependentOutputException as DataDependentOutputException
     from torch_fake.engine.diagnostics.errors import DynamicOutputShapeException as DynamicOutputShapeException
@@ -47,6 +48,7 @@ _HOMES: dict[str, str] = {
     "trace": "compiler.graph.tracing",
     "register_cost": "costs.registration",
     "CrossRefFakeMode": "crossref",
+    "materialize": "deferred.materializing",
     "unset_fake_temporarily": "patching.activation",
     "FakeCopyMode": "engine.copying",
     "DataDependentOutputException": "engine.diagnostics.errors",

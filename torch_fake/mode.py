@@ -17,6 +17,7 @@ from torch_fake.cuda.carrier.autocast import follow_autocast
 from torch_fake.cuda.carrier.indexing import take_over_indexing
 from torch_fake.cuda.machine import Machine
 from torch_fake.cuda.memory import Memory
+from torch_fake.deferred.tape import Tape
 from torch_fake.engine.cache.table import CacheInfo
 from torch_fake.engine.copying import FakeCopyMode
 from torch_fake.engine.dispatch import Engine
@@ -67,6 +68,7 @@ class FakeTensorMode(Engine):
         cache_crosscheck_enabled: work out every cache hit again, and raise if the two differ.
         propagate_real_tensors: also run every op for real on the CPU, so that all values are known, and raise
             `MetadataMismatchError` where the two results differ. This takes the memory and time of a real run.
+        deferred_init: record how every tensor is made, so that `torch_fake.materialize` can make it real.
     """
 
     def __init__(
@@ -81,7 +83,10 @@ class FakeTensorMode(Engine):
         cache_enabled: bool = True,
         cache_crosscheck_enabled: bool = False,
         propagate_real_tensors: bool = False,
+        deferred_init: bool = False,
     ) -> None:
+        if deferred_init and (propagate_real_tensors or shape_env is not None):
+            raise ValueError("deferred_init cannot be combined with propagate_real_tensors or a shape_env")
         if not 0 <= gpu_count <= MAX_GPUS:
             raise ValueError(f"gpu_count must be from 0 to {MAX_GPUS}, not {gpu_count}")
         load_everything()
@@ -98,6 +103,10 @@ class FakeTensorMode(Engine):
         self._follow_shape_env()
         self.cache_enabled = cache_enabled
         self.cache_crosscheck_enabled = cache_crosscheck_enabled
+        self.deferred_init = deferred_init
+        if deferred_init:
+            self.generators.shares_real_generator = True
+            self.add_observer(Tape(self))
 
     def _on_entry(self) -> None:
         follow_autocast()
@@ -108,8 +117,9 @@ class FakeTensorMode(Engine):
 
     @property
     def values_matter(self) -> bool:
-        """Whether this thread's ops must compute the right numbers: beside a real run, or for a possible tracer."""
-        return self.propagate_real_tensors or (has_other_dispatch_modes() and not self.assumptions.under_command)
+        """Whether this thread's ops must compute the right numbers: for a real run or a replay, or for a tracer."""
+        may_be_traced = has_other_dispatch_modes() and not self.assumptions.under_command
+        return self.propagate_real_tensors or self.deferred_init or may_be_traced
 
     def from_tensor(
         self, tensor: Tensor, *, static_shapes: bool | None = None, dynamic: Dynamic | None = None

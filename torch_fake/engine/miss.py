@@ -17,8 +17,7 @@ from torch_fake.engine.operators import Entry, Operator
 from torch_fake.engine.parts.devices import META
 from torch_fake.engine.parts.metadata import Metadata, comparable, metadata_like, size_key
 from torch_fake.engine.tensors.tensor import FakeTensor
-from torch_fake.engine.values.real_runs import with_real_run
-from torch_fake.engine.values.recording import with_values
+from torch_fake.engine.values.policies import value_policy
 
 _MAX_VARIANTS = 64
 
@@ -60,7 +59,7 @@ def _run(call: Call, bypass: str) -> tuple[Any, Plan | None]:
         engine.cache.bypasses[bypass] += 1
     else:
         engine.cache.misses += 1
-    plan = (with_real_run if engine.propagate_real_tensors else with_values)(call, outcome, build_plan(call, outcome))
+    plan = value_policy(engine)(call, outcome, build_plan(call, outcome))
     for prepare in call.op.value_checks:
         if call.device != META and (inspect := prepare(call)) is not None:
             plan = _inspected(plan, inspect, call.op)

@@ -31,6 +31,7 @@ class Contents:
     address: int | None = None
     allocation: Any = None  # for the observer that models memory
     accesses: Any = None  # for the observer that finds races
+    history: Any = None  # for deferred initialisation
     # The infinities, NaNs and zeros that the program may have written, as flags of `unknowns.non_finite`.
     special = 0
     added = 0  # the part of `special` that the known value does not show
@@ -39,7 +40,7 @@ class Contents:
 
     def learn(self, value: Value | None) -> None:
         """For code outside the engine that knows the bytes of the whole storage."""
-        self.value, self.memo = value, None
+        self.value, self.memo, self.history = value, None, None
 
     def forget(self, origin: Origin) -> None:
         self.value = self.memo = None

@@ -17,17 +17,21 @@ from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
 
-_REAL_GENERATOR: Any = torch.default_generator
+REAL_GENERATOR: Any = torch.default_generator
+
+
+def _set_state(generator: torch.Generator, state: torch.Tensor) -> None:
+    real = known_value(state) if isinstance(state, FakeTensor) and state.is_cpu else state
+    if real is not None:  # an unknown state leaves the generator as it is
+        with real_kernels(), DisableTorchFunction():
+            Generator.set_state(generator, real.clone())
 
 
 class CpuGenerator(Generator):
     """Also takes a state that is a fake, as one from a checkpoint is."""
 
     def set_state(self, state: torch.Tensor) -> CpuGenerator:
-        real = known_value(state) if isinstance(state, FakeTensor) and state.is_cpu else state
-        if real is not None:  # an unknown state leaves the generator as it is
-            with real_kernels(), DisableTorchFunction():
-                super().set_state(real.clone())
+        _set_state(self, state)
         return self
 
     def __reduce__(self) -> Any:
@@ -46,16 +50,25 @@ class Generators:
     def __init__(self) -> None:
         self._by_device: dict[torch.device, torch.Generator] = {}
         self._real_state: torch.Tensor | None = None
+        self._real_seed: int | None = None
+        self.shares_real_generator = False  # for draws that will become real, and must not be drawn twice
 
     def default(self, device: torch.device) -> torch.Generator:
+        if self.shares_real_generator and device == CPU:
+            return REAL_GENERATOR
         if device not in self._by_device:
-            self._by_device[device] = CpuGenerator().manual_seed(_REAL_GENERATOR.initial_seed())
+            self._by_device[device] = CpuGenerator().manual_seed(REAL_GENERATOR.initial_seed())
         return self._by_device[device]
 
     def follow_real_seed(self) -> None:
         """On entering the mode: go on from the real generator, if that has moved since the last time."""
+        if self.shares_real_generator:
+            if self._real_seed != REAL_GENERATOR.initial_seed():
+                self._real_seed = REAL_GENERATOR.initial_seed()
+                self._by_device.clear()
+            return
         with real_kernels(), DisableTorchFunction():
-            state = _REAL_GENERATOR.get_state()
+            state = REAL_GENERATOR.get_state()
             if self._real_state is None or not torch.equal(state, self._real_state):
                 self._real_state = state
                 self._by_device.clear()
@@ -67,7 +80,7 @@ class Generators:
         """The same call with an explicit generator. A draw that may run later gets one of its own."""
         named = op.named(args, kwargs)
         generator = named.get("generator")
-        if generator is None or is_same_generator(generator, _REAL_GENERATOR):
+        if generator is None or is_same_generator(generator, REAL_GENERATOR):
             generator = self.default(device)
         if not now:
             with real_kernels(), DisableTorchFunction():
@@ -90,7 +103,14 @@ class _DefaultGenerator:
 
     def __getattr__(self, name: str) -> Any:
         engine = this_thread.engine
-        return getattr(_REAL_GENERATOR if engine is None else engine.generators.default(CPU), name)
+        return getattr(REAL_GENERATOR if engine is None else engine.generators.default(CPU), name)
+
+    def set_state(self, state: torch.Tensor) -> torch.Generator:
+        engine = this_thread.engine
+        if engine is None:
+            return REAL_GENERATOR.set_state(state)
+        _set_state(generator := engine.generators.default(CPU), state)
+        return generator
 
 
 @patch(torch.random, "default_generator", way=ways.value, why="seeding must reach the mode's generator")

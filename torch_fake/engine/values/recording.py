@@ -29,10 +29,10 @@ _CHEAP_FLOATS, _CHEAP_INTEGERS = 1 << 12, 1 << 20
 # Smaller draws happen at once, so that they follow the generator as real ones do.
 _DRAWN_AT_ONCE = 1 << 16
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_RANDOM_FILLS = {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+RANDOM_FILLS = {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
 _WHOLE_NUMBERS_AS_FLOATS = {"bernoulli", "poisson", "binomial"}
-_OVERWRITES_SELF = {"fill_", "zero_", "copy_", *_RANDOM_FILLS}
+_OVERWRITES_SELF = {"fill_", "zero_", "copy_", *RANDOM_FILLS}
 
 
 def with_values(call: Call, outcome: Outcome, plan: Plan) -> Plan:
@@ -65,7 +65,7 @@ def with_values(call: Call, outcome: Outcome, plan: Plan) -> Plan:
 
 def _has_values(call: Call, produced: list[Metadata]) -> bool:
     op = call.op
-    if op.func.namespace not in ("aten", "prims") or op.name in _UNINITIALISED or call.device == META:
+    if op.func.namespace not in ("aten", "prims") or op.name in UNINITIALISED or call.device == META:
         return False
     if op.family.startswith("_fft_") and call.inputs[0].dtype in (torch.float16, torch.bfloat16, torch.complex32):
         return False  # only CUDA has these kernels
@@ -81,6 +81,17 @@ def _has_values(call: Call, produced: list[Metadata]) -> bool:
         size_key(meta.numel) == single or not _is_float(meta.dtype) for meta in produced
     )
     return is_drawn and call.engine.shape_env is None and generator_overload(op) is not None
+
+
+def inputs_read(call: Call) -> list[int]:
+    """The inputs whose values matter: not those that are only overwritten, or only lend their shape."""
+    op, count = call.op, len(call.inputs)
+    outs = len(tensors_in([call.kwargs.get(name) for name in op.out_names]))
+    ignored = set(range(count - outs, count))
+    shape_only = op.name.endswith("_like") or op.name.startswith("new_") or op.name in ("fill", "zero", "copy")
+    if op.func.namespace in ("aten", "prims") and (shape_only or op.name in _OVERWRITES_SELF):
+        ignored.add(0)
+    return [i for i, tensor in enumerate(call.inputs) if i not in ignored and size_key(tensor._meta.numel) != 0]
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -116,13 +127,8 @@ class _Recorder:
         self.engine, self.device, self.plan, self.written = call.engine, call.device, plan, outcome.written
         self.fresh = [(index, output) for index, output in enumerate(outcome.outputs) if isinstance(output, Fresh)]
         self.fresh_products = [Product(False, index, *output) for index, output in self.fresh]
-        outs = len(tensors_in([call.kwargs.get(name) for name in op.out_names]))
-        overwritten = set(range(len(call.inputs) - outs, len(call.inputs)))
-        overwritten |= {0} if op.name in _OVERWRITES_SELF else set()
-        shape_only = op.name.endswith("_like") or op.name.startswith("new_") or op.name in ("fill", "zero", "copy")
-        ignored = overwritten | ({0} if shape_only else set())
         metas = [tensor._meta for tensor in call.inputs]
-        self.read = [i for i, meta in enumerate(metas) if i not in ignored and size_key(meta.numel) != 0]
+        self.read = inputs_read(call)
         sized = produced + [metas[index] for index in self.read]
         self.fits = all(is_small(meta.numel) for meta in sized) and not any(meta.symbolic for meta in metas + produced)
         self.largest = max(meta.numel for meta in sized) if self.fits else 0

@@ -1,5 +1,6 @@
 """Initialisers in `torch.nn.init` that look at the numbers they draw."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_fake.engine.queries import maybe_get_fake_mode
+from torch_fake.engine.values.policies import recorder_of
 from torch_fake.patching import Scope, patch
 
 _LEAST_IN_FLOAT32 = 1e-30
@@ -23,6 +25,11 @@ def trunc_normal(
     original: Callable[..., Tensor], tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
 ) -> Tensor:
     """The same distribution without the loop, so that a tracer can record it."""
+    mode = maybe_get_fake_mode(tensor)
+    if mode is not None and not tensor.is_meta and (recorder := recorder_of(mode)) is not None:
+        fill = functools.partial(original, mean=mean, std=std, a=a, b=b)
+        recorder.record_initialiser("trunc_normal_", fill, tensor, generator)
+        return tensor
     if _is_really_drawn(tensor):
         return original(tensor, mean, std, a, b, generator=generator)
     with torch.no_grad():

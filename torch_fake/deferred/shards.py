@@ -1,0 +1,56 @@
+"""Draws into a DTensor. Every rank has the same seed, so each shard needs numbers of its own, and replicas the same."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fake.patching import patch
+
+
+class _Thread(threading.local):
+    shard: tuple[int, ...] | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> tuple[int, ...] | None:
+    return _thread.shard
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+@contextmanager
+def filling(tensor: Any) -> Iterator[Any]:
+    """Gives the local tensor. Meanwhile, draws belong to this rank's shard."""
+    outer = _thread.shard
+    try:
+        if is_dtensor(tensor):
+            places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+            _thread.shard = tuple(0 if placement.is_replicate() else place for place, placement in places)
+            tensor = tensor._local_tensor
+        yield tensor
+    finally:
+        _thread.shard = outer
+
+
+@patch(
+    "torch.distributed.tensor._dispatch:OpDispatcher",
+    "_dispatch_get_local_results_slow_path",
+    why="a deferred draw must know which shard it fills",
+)
+def _run_local_op(original: Callable[..., Any], dispatcher: Any, func: Any, args: Any, *rest: Any) -> Any:
+    if torch.Tag.nondeterministic_seeded not in func.tags or not args or not isinstance(args[0], Tensor):
+        return original(dispatcher, func, args, *rest)
+    with filling(args[0]):
+        return original(dispatcher, func, args, *rest)

@@ -1,0 +1,55 @@
+"""Following generators through draws that have not happened.
+
+A deferred draw leaves its generator in a state of its own, a token. Seeding, `get_state`, `set_state` and `fork_rng`
+therefore need no patch: the state that the next draw finds is a token, which names the draw before, or a true state.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from torch_fake._torch.generators import set_state, state_from_key, state_of
+from torch_fake.deferred.steps import Draw, Step
+from torch_fake.engine.operators import operator_for
+from torch_fake.engine.parts.devices import CPU
+
+if TYPE_CHECKING:
+    from torch_fake.engine.dispatch import Engine
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+class Streams:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._by_token: dict[bytes, Step] = {}
+        self._generators: dict[int, torch.Generator] = {}
+
+    def add(self, step: Step, given: Any, device: torch.device, shard: tuple[int, ...] | None) -> None:
+        generators = self._engine.generators
+        generator = generators.default(CPU)
+        # A GPU that has no seed of its own draws from the CPU's sequence, so the model equals one built on the CPU.
+        if given is not None or generators.default(device).initial_seed() != generator.initial_seed():
+            any_draw = operator_for(torch.ops.aten.uniform_.default)
+            generator = generators.bind(any_draw, device, (), {"generator": given}, now=True)[2]["generator"]
+        state = state_of(generator)
+        previous = self._by_token.get(key := _digest(state))
+        if previous is None or previous.draw is None:
+            step.draw = Draw(None, key, step.numel, shard, start=state)
+        else:
+            step.draw = Draw(previous, _digest(previous.draw.key), previous.draw.total + step.numel, shard)
+        serial = len(self._by_token).to_bytes(8, "little")
+        set_state(generator, state_from_key(b"token" + step.draw.key + serial, generator.initial_seed()))
+        self._by_token[_digest(state_of(generator))] = step
+        if device == CPU or generator is generators.default(CPU):
+            self._generators[cast(Any, generator)._cdata] = generator
+
+    def waiting(self) -> list[tuple[torch.Generator, Step]]:
+        """The generators that still hold a token, each with its last draw."""
+        found = [(each, self._by_token.get(_digest(state_of(each)))) for each in self._generators.values()]
+        return [(generator, step) for generator, step in found if step is not None]

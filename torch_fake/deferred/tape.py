@@ -1,0 +1,144 @@
+"""The value policy of `deferred_init=True`: every op that makes or writes a storage becomes a step."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_fake._torch.dispatcher import DisableTorchFunction, real_kernels
+from torch_fake.deferred import replay, shards
+from torch_fake.deferred.kernels import Kernel, is_elementwise, may_draw
+from torch_fake.deferred.steps import History, Region, Span, Step
+from torch_fake.deferred.streams import Streams
+from torch_fake.engine.arguments import Args, Kwargs, tensors_in
+from torch_fake.engine.cache.table import Plan
+from torch_fake.engine.diagnostics.frames import user_line
+from torch_fake.engine.inference.outcomes import Call, Fresh, Outcome
+from torch_fake.engine.parts.contents import Contents, Origin
+from torch_fake.engine.parts.devices import META
+from torch_fake.engine.parts.values import PendingOp, Value, ValueLost, is_small
+from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.values.policies import Recorder
+from torch_fake.engine.values.recording import UNINITIALISED, inputs_read, with_values
+
+if TYPE_CHECKING:
+    from torch_fake.engine.dispatch import Engine
+
+_clock = itertools.count()
+
+
+def now() -> int:
+    return next(_clock)
+
+
+def region_of(fake: FakeTensor, *, is_read: bool = True) -> Region:
+    history = _history_of(fake._contents) if is_read else History()
+    with DisableTorchFunction():
+        return Region(history, fake._meta, tuple(fake._meta.shape), fake.storage_offset())  # type: ignore[arg-type]
+
+
+def _history_of(contents: Contents) -> History:
+    """A storage that was filled by other means starts a new history, from its known value if it has one."""
+    history, value = contents.history, contents.value
+    # A numpy array can write to a shared value at any time.
+    if history is not None and history.origin is contents.origin and not (value is not None and value.shared):
+        return history
+    source, _, line = contents.origin
+    history = contents.history = History(origin=contents.origin)
+    try:
+        if value is None:
+            raise ValueLost
+        with real_kernels(), DisableTorchFunction():
+            history.initial, history.is_defined = value.copy_of_storage(contents.nbytes), True
+    except ValueLost:
+        history.unknown = f"{source}" + (f" at {line}" if line else "")
+    return history
+
+
+class Tape(Recorder):
+    def __init__(self, engine: Engine) -> None:
+        self.streams = Streams(engine)
+        self._lock = threading.RLock()
+
+    def with_recording(self, call: Call, outcome: Outcome, plan: Plan) -> Plan:
+        op, device, written = call.op, call.device, outcome.written
+        draws = may_draw(op)
+        if not draws:
+            plan = with_values(call, outcome, plan)
+        fresh = [index for index, output in enumerate(outcome.outputs) if isinstance(output, Fresh)]
+        resized = [view.base for view in outcome.restrided]
+        if not (fresh or written or resized) or device == META or call.is_symbolic:
+            return plan
+        read, elementwise = inputs_read(call), is_elementwise(op)
+        used, name = {*read, *written, *resized}, str(op.func.overloadpacket)
+
+        def run(args: Args, kwargs: Kwargs) -> Any:
+            fakes = tensors_in(args, kwargs)
+            inputs = [region_of(fake, is_read=index in used) for index, fake in enumerate(fakes)]
+            sizes = [fakes[index]._contents.nbytes for index in resized]
+            result = plan(args, kwargs)
+            for index, nbytes in zip(resized, sizes, strict=True):
+                _adopt(fakes[index]._contents, inputs[index].history)
+                inputs[index] = region_of(fakes[index], is_read=False)._replace(history=inputs[index].history)
+                inputs[index].history.is_defined &= fakes[index]._contents.nbytes == nbytes
+            if not (fresh or written):
+                return result
+            outputs = tensors_in((result,))
+            made = {index: region_of(outputs[index], is_read=False) for index in fresh}
+            kernel = None if op.name in UNINITIALISED else Kernel(op, args, kwargs)
+            dtype = torch.get_default_dtype()
+            step = Step(now(), name, user_line(), kernel, inputs, read, written, made, elementwise, dtype)
+            if draws:
+                self._add_draw(step, op.named(args, kwargs).get("generator"), device)
+            _append(step, [outputs[index] for index in fresh] + [fakes[index] for index in written])
+            return result
+
+        return run
+
+    def record_initialiser(self, name: str, fill: Callable[..., Any], tensor: Tensor, generator: Any) -> None:
+        def run(inputs: list[Tensor], shape: Any, generator: Any) -> list[Tensor]:
+            return [fill(inputs[0], generator=generator)]
+
+        with shards.filling(tensor) as fake:
+            region, dtype = region_of(fake), torch.get_default_dtype()
+            step = Step(now(), name, user_line(), run, [region], [], [0], {}, True, dtype)
+            self._add_draw(step, generator, fake.device)
+        fake._contents.forget(Origin(name))
+        _append(step, [fake])
+
+    def _add_draw(self, step: Step, generator: Any, device: torch.device) -> None:
+        with self._lock:
+            self.streams.add(step, generator, device, shards.current())
+
+
+def _adopt(contents: Contents, history: History) -> None:
+    contents.history = history
+    history.origin = contents.origin = Origin(*contents.origin)
+
+
+def _append(step: Step, targets: list[FakeTensor]) -> None:
+    is_defined = step.run is not None and all(step.inputs[index].history.is_defined for index in step.read)
+    for region, fake in zip(step.targets, targets, strict=True):
+        history, contents = region.history, fake._contents
+        if not history.writers or history.writers[-1] is not step:
+            history.writers.append(step)
+        is_whole = region.is_dense and region.span.size == contents.nbytes
+        history.is_defined = is_defined and (is_whole or history.is_defined)
+        _adopt(contents, history)
+        if contents.value is None and history.is_defined and is_small(contents.nbytes, region.meta.dtype.itemsize):
+            compute = functools.partial(_read, history, contents.nbytes, step.time + 1)
+            contents.value = Value(contents.nbytes, None, PendingOp(compute, [], 1))
+
+
+def _read(history: History, nbytes: int, time: int, operands: Any) -> list[Tensor]:
+    """The program looks at a value while it builds the model."""
+    try:
+        return [replay.for_reading(history, Span(0, nbytes), time)]
+    except replay.NotReplayable as error:
+        raise ValueLost from error
