@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from torch_fake.engine.diagnostics.errors import MetadataMismatchError as MetadataMismatchError
     from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException as UnsupportedFakeTensorException
     from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException as UnsupportedOperatorException
-    from torch_fake.engine.queries import is_fake as is_fake
-    from torch_fake.engine.queries import maybe_get_fake_mode as maybe_get_fake_mode
     from torch_fake.engine.tensors.tensor import FakeTensor as FakeTensor
     from torch_fake.integrations.distributed.launch import as_rank as as_rank
+    from torch_fake.integrations.pytorch.interop import is_fake as is_fake
+    from torch_fake.integrations.pytorch.interop import maybe_get_fake_mode as maybe_get_fake_mode
     from torch_fake.mode import FakeTensorMode as FakeTensorMode
     from torch_fake.patching.activation import unset_fake_temporarily as unset_fake_temporarily
     from torch_fake.routes import route_of as route_of
@@ -57,8 +57,8 @@ _HOMES: dict[str, str] = {
     "MetadataMismatchError": "engine.diagnostics.errors",
     "UnsupportedFakeTensorException": "engine.diagnostics.errors",
     "UnsupportedOperatorException": "engine.diagnostics.errors",
-    "is_fake": "engine.queries",
-    "maybe_get_fake_mode": "engine.queries",
+    "is_fake": "integrations.pytorch.interop",
+    "maybe_get_fake_mode": "integrations.pytorch.interop",
     "FakeTensor": "engine.tensors.tensor",
     "as_rank": "integrations.distributed.launch",
     "register_rule": "rules.custom_ops",

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -103,17 +102,6 @@ def test_torch_lists_its_factories_only_once():
 def test_the_public_default_device_makes_a_tensor_and_gains_an_index(mode):
     with torch.device("cuda"):
         assert (torch.get_default_device().index, cuda.default_device().index) == (0, None)
-
-
-def test_a_tracer_reads_one_method_of_each_input():
-    tensor, reads = torch.ones(1), []
-
-    class Watched(torch.Tensor):
-        pass
-
-    setattr(Watched, cuda.READ_BY_TRACERS, property(lambda self: reads.append(self)))
-    make_fx(torch.neg, tracing_mode="fake")(tensor.as_subclass(Watched))
-    assert reads
 
 
 def test_foreach_kernels_are_only_for_listed_types():

@@ -2,10 +2,10 @@ import pytest
 import torch
 from oracle import agrees
 from torch import func, nn
-from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops import while_loop
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_fake import DynamicOutputShapeException, UnsupportedOperatorException
+from torch_fake import DynamicOutputShapeException
 
 
 def loss(x):
@@ -70,8 +70,3 @@ def test_while_loop_runs_while_its_test_is_known(mode):
 def test_while_loop_on_unknown_data_has_an_unknown_count(mode):
     count, x = while_loop(lambda i, x: x.sum() < 9, lambda i, x: (i + 1, x * 2), (torch.tensor(0), torch.randn(3)))
     assert (count.constant, x.shape) == (None, (3,))
-
-
-def test_other_higher_order_operators_are_refused_by_name(mode):
-    with pytest.raises(UnsupportedOperatorException, match="scan"):
-        scan(lambda carry, x: (carry + x, carry * x), torch.zeros(3), torch.randn(5, 3))

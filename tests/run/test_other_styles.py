@@ -89,8 +89,8 @@ def test_adafactor_steps(project):
 
 def test_exporting_does_not_abort(run):
     source = SETUP + "model = torch.nn.Linear(3, 3).cuda()\ntorch.onnx.export(model, (w,), 'model.onnx')\n"
-    error = run(source + "torch.export.export(model, (w,))", status=1).err
-    assert "torch.onnx.export, which was skipped: train.py:4" in error and "Use torch_fake.trace" in error
+    ran = run(source + "print(torch.export.export(model, (w,)).graph)")
+    assert "torch.onnx.export, which was skipped: train.py:4" in ran.err and "aten.linear" in ran.out
 
 
 def test_a_librarys_failure_on_nan_names_the_line_that_read_it(run):

@@ -22,8 +22,6 @@ next_node_number = _C._autograd._get_sequence_nr
 running_node = _C._current_autograd_node
 # The accelerator that C++ takes an integer device to mean was fixed when torch was built.
 BUILT_FOR_CUDA: bool = _C._has_cuda
-# torch's tracers read this method of each tensor that they make a fake of, and use it nowhere else.
-READ_BY_TRACERS = "_view_func_unsafe"
 # torch lists the factories that take the default device once, and must then find its own and not our proxies.
 remember_factories = _device_constructors
 

@@ -1,6 +1,5 @@
 """Private parts of `flex_attention`. Some are imported on use, since they bring in Dynamo."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,7 +19,10 @@ def index_with_tensors() -> AbstractContextManager[Any]:
     return TransformGetItemToIndex()
 
 
-def with_stride_order(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+def flex_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    """The result, in the stride order of the query, the logsumexp and the largest scores."""
     from torch._higher_order_ops.flex_attention import _permute_strides
 
-    return _permute_strides(tensor, tuple(strides))
+    out = _permute_strides(query.new_empty((*query.shape[:3], value.shape[3])), tuple(query.stride()))
+    logsumexp = query.new_empty(query.shape[:3], dtype=torch.float32)
+    return out, logsumexp, torch.empty_like(logsumexp)

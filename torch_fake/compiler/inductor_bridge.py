@@ -1,4 +1,4 @@
-"""Hands a graph to Inductor. It takes only torch's own fake tensors, so this is the one module that makes any."""
+"""Hands a graph to Inductor, with the fakes of torch's own that it demands."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torch_fake._torch.inductor import TorchFakeMode, compile_graph
 from torch_fake._torch.symbolic import add_guard_only, bounds, declare_symbol, hints
+from torch_fake._torch.upstream import TorchFakeMode, compile_graph
 from torch_fake.engine.tensors.tensor import FakeTensor
 
 _log = logging.getLogger("torch_fake.compiler")

@@ -161,6 +161,12 @@ class Engine(Block, TorchDispatchMode):
                 self.converter.take_back_gradients()
         registry.release(level)
 
+    # torch's `FakeTensorProp` resets with these what upstream's fakes remember. Ours remember no such thing.
+    epoch = 0
+
+    def reset_nt_tensor_id_counter(self) -> None:
+        pass
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 

@@ -34,6 +34,7 @@ class _Thread(threading.local):
 
     before_saving: Callable[[], None] | None = None  # may refuse
     place_storage: Callable[[int, str], FakeStorage] | None = None  # (nbytes, saved device), under `map_location`
+    spare_mode: Callable[[], Any] | None = None  # holds what `torch.export.load` reads outside a mode
 
 
 transfer = _Thread()
@@ -106,7 +107,7 @@ def restored_value(nbytes: int, data: bytes, uniform: torch.dtype | None = None)
 
 
 def rebuild_fake_storage(version: int, *fields: Any) -> FakeStorage:
-    engine = this_thread.engine
+    engine = this_thread.engine or (transfer.spare_mode and transfer.spare_mode())
     if engine is None:
         problem = "these are fake tensors, saved by torch_fake. They hold no weights, and load only inside a mode."
         remedy = "Load them inside a FakeTensorMode, or use a checkpoint of a real run."

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import sympy
 from torch import Tensor
-from torch.fx import Proxy
+from torch.fx import GraphModule, Proxy
 from torch.nn import Module
 
 from torch_fake._torch import pytree
@@ -18,6 +19,36 @@ from torch_fake.compiler.graph.recorder import Slot
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException
 from torch_fake.symbolic.formulas import Point, as_text, evaluate, holds
 from torch_fake.symbolic.guards import Guard
+
+
+class TracedGraph(GraphModule):
+    """What `trace` gives. Its checks are hooks, which a copy of a plain `GraphModule` would lose."""
+
+    _checks: tuple[Contract, str | None]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
+        return with_checks(super().__deepcopy__(memo), *self._checks)
+
+    def __copy__(self) -> GraphModule:
+        return with_checks(super().__copy__(), *self._checks)
+
+    def __reduce__(self) -> Any:
+        return _unpickle, (*super().__reduce__(), self._checks)
+
+
+def _unpickle(rebuild: Any, arguments: Any, checks: Any) -> GraphModule:
+    return with_checks(rebuild(*arguments), *checks)
+
+
+def with_checks(module: GraphModule, contract: Contract, inlined: str | None) -> GraphModule:
+    """`inlined` names an autograd function whose backward the graph lacks."""
+    if not isinstance(module, TracedGraph):
+        type(module).__bases__ = (TracedGraph,)  # each `GraphModule` has a class of its own
+    vars(module)["_checks"] = contract, inlined
+    module.register_forward_pre_hook(contract, with_kwargs=True)
+    if inlined is not None:
+        module.register_forward_hook(functools.partial(_refuse_gradients, inlined), with_kwargs=True)
+    return module
 
 
 class Contract:
@@ -94,7 +125,7 @@ def _refuse(traced: str, given: str, advice: str = "") -> NoReturn:
     raise ValueError(f"the graph was traced with {traced}, and cannot take {given}; trace it again{advice}")
 
 
-def refuse_gradients(function: str, module: Module, args: Any, kwargs: Any, result: Any) -> None:
+def _refuse_gradients(function: str, module: Module, args: Any, kwargs: Any, result: Any) -> None:
     """A forward hook for a graph that lacks the backward of an autograd function."""
 
     def refuse(gradient: Tensor) -> None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from torch_fake._torch.classes import TorchDispatchMode
+from torch_fake._torch.classes import HigherOrderOperator, TorchDispatchMode
 from torch_fake._torch.compiler import is_forward_grad_enabled
 from torch_fake._torch.cuda import next_node_number, node_number, running_node
-from torch_fake._torch.dispatcher import DisableTorchFunction, has_kernel, real_kernels, run_composite
+from torch_fake._torch.dispatcher import DisableTorchFunction, OpOverload, has_kernel, real_kernels, run_composite
 from torch_fake.compiler.graph.places import Locator, Place
 from torch_fake.engine.arguments import Args, Kwargs, map_instances, map_tensors, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, describe_call, explain
@@ -140,10 +140,13 @@ class Recorder(TorchDispatchMode):
             if isinstance(value, Tensor):
                 slot = self.slot_of(value)
                 return self._detached(slot, place) if cuts_gradients and value.requires_grad else slot
-            if type(value) in _LITERALS:
+            if type(value) in _LITERALS or isinstance(value, OpOverload):
                 return value
             if isinstance(value, (list, tuple)):
-                return [argument(item) for item in value]
+                items = [argument(item) for item in value]
+                return tuple(items) if type(value) is tuple and isinstance(target, HigherOrderOperator) else items
+            if type(value) is dict:
+                return {name: argument(item) for name, item in value.items()}
             if isinstance(value, torch.device):
                 return self.mode.resolve_device(from_carrier(value))
             if isinstance(value, (torch.Generator, torch.fx.GraphModule)):

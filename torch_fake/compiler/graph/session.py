@@ -18,6 +18,7 @@ from torch_fake._torch.compiler import apply_function, is_forward_grad_enabled, 
 from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.places import Locator
 from torch_fake.compiler.graph.recorder import Recorder, Slot
+from torch_fake.compiler.graph.subgraphs import record_higher_order
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe, explain
 from torch_fake.engine.parts.values import known_value
@@ -60,6 +61,7 @@ class Session(TorchFunctionMode):
         self.locator = Locator(self.path_of)
         self.recorder = Recorder(mode, self.locator, self.fake_for)
         self.passing_code: set[Any] = set()  # of ours, which calls back into the program
+        self.differentiates = False  # whether the graph holds the backward pass too
         self.inputs: dict[int, Input] = {}
         self._originals: dict[int, Tensor] = {}
 
@@ -75,6 +77,13 @@ class Session(TorchFunctionMode):
 
     def check_call(self, name: str, args: Args, kwargs: Kwargs) -> None:
         """May refuse a function, method or attribute of torch."""
+
+    def keeps_higher_order(self, name: str) -> bool:
+        """Whether this operator may be a node of the graph."""
+        return True
+
+    def call_higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        return record_higher_order(self, op, args, kwargs)
 
     def apply(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run a `torch.autograd.Function`. Its forward's operators go into the graph."""

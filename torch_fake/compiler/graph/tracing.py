@@ -19,11 +19,9 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torch_fake._torch import pytree
-from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake._torch.compiler import use_structures
 from torch_fake._torch.dispatcher import DisableTorchFunction
-from torch_fake.compiler.graph.branches import record_cond
-from torch_fake.compiler.graph.contracts import Contract, leaves_by_name, refuse_gradients
+from torch_fake.compiler.graph.contracts import Contract, leaves_by_name, with_checks
 from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.graphs import GraphBuilder, attach
 from torch_fake.compiler.graph.places import Place
@@ -34,9 +32,6 @@ from torch_fake.compiler.graph.switches import preserved_switches
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.diagnostics.errors import (
     UnsupportedFakeTensorException,
-    UnsupportedOperatorException,
-    describe,
-    explain,
 )
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.mode import FakeTensorMode
@@ -76,7 +71,7 @@ def trace(
     session = _Trace(_mode_for(target, (args, kwargs)), target)
     session.recorder.decompositions = decompositions or {}
     session.recorder.detaches = torch.is_grad_enabled() and not backward
-    session.takes_branches = not (backward or functionalize)
+    session.differentiates, session.functionalizes = bool(backward), functionalize
     named = dict(zip(names, args, strict=True)) | kwargs
     with preserved_switches(), _preserved_modules(session), _without_python_randomness(target):
         fakes = session.add_arguments(named, _by_name(dynamic, named))
@@ -166,7 +161,7 @@ class _Trace(Session):
         self.root = root if isinstance(root, Module) else Module()
         self.place = place_of(target)
         self.tangents: list[Any] = []
-        self.takes_branches = True
+        self.functionalizes = False
         self._inlined: str | None = None  # an autograd function whose backward the graph lacks
         self._paths = {id(module): path for path, module in self.root.named_modules()}
         self._names = {id(tensor): name for name, tensor in (*self.root.named_buffers(), *self.root.named_parameters())}
@@ -188,13 +183,8 @@ class _Trace(Session):
         self._captured.append(tensor)
         return self.add_input(self._names.get(id(tensor), f"_tensor{len(self._captured) - 1}"), tensor)
 
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if not isinstance(func, HigherOrderOperator):
-            return super().__torch_function__(func, types, args, kwargs)
-        if func.name() != "cond" or not self.takes_branches:
-            problem = f"{func.name()} cannot be traced: only torch.cond can, and without backward= or functionalize=."
-            raise UnsupportedOperatorException(explain(problem, describe(tensors_in(args)), "Use torch.where."))
-        return record_cond(self, args[0], args[1:3], args[3])
+    def keeps_higher_order(self, name: str) -> bool:
+        return not self.functionalizes and (not self.differentiates or name in ("cond", "switch"))
 
     def apply(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         result = super().apply(function, args, kwargs)
@@ -303,11 +293,7 @@ class _Trace(Session):
             if isinstance(tensor, Tensor):
                 attach(module, name, tensor, persistent=True)
         module.meta["guards"] = guards = self.mode.guards()
-        module.register_forward_pre_hook(
-            Contract(arguments, self._slots, guards, self.mode.shape_env), with_kwargs=True
-        )
-        if self._inlined is not None:
-            module.register_forward_hook(functools.partial(refuse_gradients, self._inlined), with_kwargs=True)
+        with_checks(module, Contract(arguments, self._slots, guards, self.mode.shape_env), self._inlined)
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -11,19 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fake._torch.flex import index_with_tensors, with_stride_order
+from torch_fake._torch.flex import flex_outputs, index_with_tensors
 from torch_fake.engine.unknown_numbers import current_assumptions, make_unknown
 from torch_fake.integrations.pytorch.uncompiled import FUSED
 from torch_fake.patching import Scope, patch, when_imported
 
 _MODULE = "torch.nn.attention.flex_attention"
 _IS_COMPILED = "flex_attention is compiled into one kernel"
-
-
-def _forward_outputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    out = with_stride_order(query.new_empty((*query.shape[:3], value.shape[3])), query.stride())
-    logsumexp = query.new_empty(query.shape[:3], dtype=torch.float32)
-    return out, logsumexp, torch.empty_like(logsumexp)
 
 
 def _backward_outputs(grad_out: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
@@ -64,6 +58,18 @@ def _attend(original: Any, op: Any, *args: Any) -> Any:
     return _FusedAttention.apply(*operands, score)
 
 
+@patch(
+    "torch._higher_order_ops.flex_attention:FlexAttentionBackwardHOP", "__call__", scope=Scope.SHAPES_ONLY,
+    why="in a graph from AOTAutograd it would hold the whole matrix of scores",
+)  # fmt: skip
+def _attend_backward(original: Any, op: Any, *args: Any) -> Any:
+    *saved, grad_out = args[:6]
+    read_by_score_mod = args[12] if len(args) > 12 else ()
+    current_assumptions().note(_IS_COMPILED)
+    gradients = torch.ops.torch_fake.flex_attention_backward(grad_out, *saved)
+    return *gradients, tuple(torch.empty_like(each) if isinstance(each, Tensor) else None for each in read_by_score_mod)
+
+
 def _mask_of_blocks(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Compiled, `create_block_mask` holds no mask of single positions. One position for each block gives its sizes."""
     if not Scope.SHAPES_ONLY.is_active():
@@ -86,7 +92,9 @@ def _define(name: str, parameters: str, outputs: Callable[..., Any]) -> None:
 
 @when_imported(_MODULE, why="the fused kernels are operators of their own, with their own costs")
 def _define_fused_kernels(module: ModuleType) -> None:
-    _define("flex_attention", "Tensor query, Tensor key, Tensor value", _forward_outputs)
+    _define(
+        "flex_attention", "Tensor query, Tensor key, Tensor value", lambda query, key, value: flex_outputs(query, value)
+    )
     saved = "Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp"
     _define("flex_attention_backward", f"Tensor grad_out, {saved}", _backward_outputs)
     FUSED[module.create_block_mask] = functools.partial(_mask_of_blocks, module.create_block_mask)

@@ -1,4 +1,4 @@
-"""Compilers inside a mode leave the code as it is: their kernels would need real memory."""
+"""In a mode, compilers leave code as it is, since kernels need real memory. Only the user's own backend is called."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_fake._torch.upstream import torch_is_tracing, users_backend
 from torch_fake.engine.diagnostics.assumptions import UNCOMPILED
 from torch_fake.engine.unknown_numbers import current_assumptions
 from torch_fake.patching import Scope, patch
@@ -19,15 +20,38 @@ FUSED: dict[Any, Any] = {}
 
 @patch(torch, "compile", why="compiled kernels need real memory")
 def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+    if torch_is_tracing():  # as for the branches of `torch.cond` under `torch.export`
+        return original(model, **options)
     if model is None:
         return functools.partial(_compile, original, **options)
-    if not options.get("disable"):
-        if isinstance(model, FunctionType) and model in FUSED:
-            return FUSED[model]
-        current_assumptions().note(f"torch.compile {UNCOMPILED}")
-        # A module keeps the wrapper that programs count on, with `_orig_mod` in the names of its parameters.
-        return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
-    return model
+    if options.get("disable"):
+        return model
+    if (backend := users_backend(options.get("backend"))) is not None and not current_assumptions().under_command:
+        return _compile_for_backend(model, backend, options)
+    if isinstance(model, FunctionType) and model in FUSED:
+        return FUSED[model]
+    current_assumptions().note(f"torch.compile {UNCOMPILED}")
+    # A module keeps the wrapper that programs count on, with `_orig_mod` in the names of its parameters.
+    return torch.compiler.disable(model) if isinstance(model, torch.nn.Module) else model
+
+
+def _compile_for_backend(model: Any, backend: Any, options: dict[str, Any]) -> Any:
+    """The backend gets the graphs of `torch_fake.compile`, and `mode=` and `options=` as torch passes them."""
+    from torch_fake.compiler.jit.compiling import compile  # loads sympy
+
+    passed_on = {name: options[name] for name in ("mode", "options") if options.get(name) not in (None, "default", {})}
+    known = {
+        name: options[name] for name in ("dynamic", "fullgraph", "recompile_limit") if options.get(name) is not None
+    }
+    return compile(model, backend=functools.partial(backend, **passed_on) if passed_on else backend, **known)
+
+
+@patch("torch._dynamo.eval_frame", "_callback_from_stance", why="Dynamo would compile what was wrapped before the mode")
+def _without_dynamo(original: Any, callback: Any) -> Any:
+    if callback is None or torch_is_tracing():
+        return original(callback)
+    current_assumptions().note(f"torch.compile {UNCOMPILED}")
+    return None
 
 
 @patch(

@@ -1,0 +1,58 @@
+"""torch's own fake tensors, Dynamo and Inductor. No other file imports them. The last two take seconds to load."""
+
+import sys
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._guards import TracingContext, tracing
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+TorchFake: Any = fake_tensor.FakeTensor
+TorchFakeMode: Any = fake_tensor.FakeTensorMode
+TorchFakeConverter: Any = fake_tensor.FakeTensorConverter
+mode_of_torch_fake = fake_tensor.maybe_get_fake_mode
+guards: Any = torch._guards
+InductorBackend: Any = torch._TorchCompileInductorWrapper
+
+
+def torch_is_tracing() -> bool:
+    """Whether one of torch's tracers is at work on this thread, with fakes of its own or on ours."""
+    if isinstance(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE), TorchFakeMode):
+        return True
+    return TracingContext.try_get() is not None or get_proxy_mode() is not None or torch.compiler.is_exporting()
+
+
+def users_backend(backend: Any) -> Any:
+    """The function behind a backend of `torch.compile`, unless it is one of torch's own."""
+    if isinstance(backend, str):
+        registry = sys.modules.get("torch._dynamo.backends.registry")
+        backend = registry and registry._COMPILER_FNS.get(backend)
+        is_torchs = getattr(backend, "__module__", "torch.").startswith(("torch.", "functools"))
+    else:  # `aot_autograd(...)` makes an object of torch's around the user's compilers
+        is_torchs = getattr(backend, "__module__", "").startswith(
+            ("torch._dynamo.backends.debugging", "torch._inductor")
+        )
+    return backend if callable(backend) and not is_torchs else None
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """Dynamo compiles neither this frame nor those that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+
+
+def teach_dynamo(builder: Any, kind: type) -> None:
+    """Make `VariableBuilder` take this class as it takes `torch.Tensor`."""
+    for traces_numpy in (False, True):
+        table = builder._type_dispatch_impl(traces_numpy)
+        table[kind] = table[torch.Tensor]
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    with tracing(TracingContext(mode)), torch._functorch.config.patch(enable_autograd_cache=False):
+        return compile_fx(graph, inputs)
