@@ -67,7 +67,7 @@ def branches(x):
     return x if x.sum() > 0 else -x
 
 
-def differentiates_cond(x):
+def uses_cond(x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
 
@@ -76,9 +76,9 @@ def differentiates_cond(x):
     [
         (lambda x: torch_fake.trace(branches, x), torch_fake.DataDependentOutputException, "x.sum"),
         (
-            lambda x: torch_fake.trace(differentiates_cond, x, backward=True),
+            lambda x: torch_fake.trace(uses_cond, x, functionalize=True),
             torch_fake.UnsupportedOperatorException,
-            "without backward=",
+            "cond cannot be traced with",
         ),
         (lambda x: torch_fake.trace(torch.sin, x)(x[1:]), ValueError, "dynamic="),
         (

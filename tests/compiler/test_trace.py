@@ -205,7 +205,7 @@ def test_cond_has_a_graph_for_each_side():
     graph = trace(program, torch.ones(3), dynamic=True)
     x = torch.ones(5)
     assert_close((graph(x), graph(-x)), ((x.sin() + 1) * 2, (5 - 3 * x) * 2))
-    with pytest.raises(UnsupportedOperatorException, match="without backward="):
+    with pytest.raises(UnsupportedOperatorException, match="cond cannot be traced with"):
         trace(program, x, functionalize=True)
 
 

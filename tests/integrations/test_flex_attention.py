@@ -56,5 +56,5 @@ def test_a_long_sequence_takes_no_square_matrix():
 
 def test_a_graph_never_holds_the_stand_in():
     query = torch.ones(1, 1, 8, 16)
-    with pytest.raises(torch_fake.UnsupportedOperatorException):
-        torch_fake.trace(lambda x: flex.flex_attention(x, x, x), query)
+    code = torch_fake.trace(lambda x: flex.flex_attention(x, x, x), query).code
+    assert "higher_order.flex_attention" in code and "torch_fake" not in code

@@ -21,6 +21,7 @@ from torch_fake.engine.arguments import map_tensors
 from torch_fake.engine.diagnostics.errors import describe
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching.activation import this_thread
+from torch_fake.rules.higher_order import run_directly
 
 
 def propagate(graph: GraphModule | ExportedProgram, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -62,6 +63,9 @@ def _mode_for(leaves: list[Any]) -> Any:
 class _Propagation(Session):
     def path_of(self, module: Module) -> str:
         return ""
+
+    def call_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return run_directly(op, self.swap(args), kwargs)
 
     def capture(self, tensor: Tensor) -> FakeTensor:
         return self.add_input("an input", tensor)

@@ -35,7 +35,8 @@ def record_higher_order(session: Session, op: Any, args: Args, kwargs: Kwargs) -
         with without_top_dispatch_mode() as outer, _watching(session):
             return record(_Node(session, outer, op), *args, **kwargs)
     if op.name() in _DEPEND_ON_DATA and not is_paused:
-        _refuse(f"{op.name()} cannot be traced with backward= or functionalize=.", args, "Use torch.where.")
+        options = "backward= or functionalize=" if op.name() == "while_loop" else "functionalize="
+        _refuse(f"{op.name()} cannot be traced with {options}.", args, "Use torch.where.")
     with _watching(session):
         return run_directly(op, args, kwargs)
 
