@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException as UnsupportedOperatorException
     from torch_fake.engine.tensors.tensor import FakeTensor as FakeTensor
     from torch_fake.integrations.distributed.launch import as_rank as as_rank
+    from torch_fake.integrations.kernels.described import register_kernel as register_kernel
     from torch_fake.integrations.pytorch.interop import is_fake as is_fake
     from torch_fake.integrations.pytorch.interop import maybe_get_fake_mode as maybe_get_fake_mode
     from torch_fake.mode import FakeTensorMode as FakeTensorMode
@@ -61,6 +62,7 @@ _HOMES: dict[str, str] = {
     "maybe_get_fake_mode": "integrations.pytorch.interop",
     "FakeTensor": "engine.tensors.tensor",
     "as_rank": "integrations.distributed.launch",
+    "register_kernel": "integrations.kernels.described",
     "register_rule": "rules.custom_ops",
     "route_of": "routes",
     "sanitizer": "sanitizer",

@@ -3,6 +3,7 @@ import torch
 
 import torch_fake
 from torch_fake import FakeTensorMode
+from torch_fake.sanitizer import CUDASanitizer, CUDASanitizerErrors
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -175,3 +176,22 @@ def test_driver_describes_the_virtual_gpu():
         driver = triton.runtime.driver.active
         assert driver.get_current_target().arch == 90
         assert driver.utils.get_device_properties(0)["multiprocessor_count"] == 132
+
+
+@triton.jit
+def described(source, target, rows):
+    tl.store(source, 0)
+
+
+def test_description_takes_the_place_of_the_analysis(mode):
+    torch_fake.register_kernel(described, writes=["target"], flops=lambda call: call["rows"])
+    source, target = ones(2)
+    assert measured(mode, lambda: described[(1,)](source, target, 7)).forward_flops == 7
+    assert is_known(source) and not is_known(target)
+
+
+def test_sanitizer_sees_a_launch_on_its_stream():
+    with CUDASanitizer():
+        source, target = ones(2)
+        with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(CUDASanitizerErrors, match="copy_row"):
+            copy_row[(1,)](source, target, 64)

@@ -131,17 +131,16 @@ def test_comparing_unknown_tensors_asks_for_an_assumption(run, compare):
     assert run(source, "--assume", "train.py:3=false").out == "False\n"
 
 
-def test_a_fine_tune_adds_tokens_and_asks_for_flash_attention(run):
+def test_a_fine_tune_adds_tokens(run):
     pytest.importorskip("transformers")
     source = """
         import torch, transformers
         config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="flash_attention_2").cuda()
+        model = transformers.AutoModelForCausalLM.from_config(config).cuda()
         model.resize_token_embeddings(52)
         print(model(torch.ones(1, 4, dtype=torch.long, device="cuda")).logits.shape[-1])
     """
-    ran = run(source)
-    assert ran.out == "52\n" and "sdpa stands for flash_attention_2" in ran.err
+    assert run(source).out == "52\n"
 
 
 def test_distributed_tensors_are_logged_and_indexed(run):

@@ -59,14 +59,9 @@ def register_cost(
         family: the name under which reports add up its time. "none" says that it launches no kernel.
     """
     overloads = _overloads_with_kernels(op)
-    given = {"flops": flops, "bytes": bytes, "seconds": seconds, "scratch": scratch, "waits": waits}
-    changes: dict[str, Any] = {field: _checked(field, rule) for field, rule in given.items() if rule is not None}
-    if family is not None:
-        if not isinstance(family, str) or family in ("", HOST_TRANSFER):
-            raise ValueError(f'family must be a name such as "attention", not {family!r}')
-        changes["family"] = family
+    changes = checked_costs(flops=flops, bytes=bytes, seconds=seconds, scratch=scratch, waits=waits, family=family)
     if not changes:
-        raise TypeError(f"register_cost needs at least one of {', '.join(given)} and family")
+        raise TypeError(f"register_cost needs at least one of {', '.join(_PARAMETERS)} and family")
     for func in overloads:
         cost = cost_of(operator_for(func))
         if changes.keys() & {"flops", "bytes", "seconds"}:
@@ -76,6 +71,18 @@ def register_cost(
                 cost = dataclasses.replace(cost, family="other")
         USER_COSTS[str(func)] = dataclasses.replace(cost, **changes)
     costs_changed()
+
+
+def checked_costs(family: str | None = None, **given: Any) -> dict[str, Any]:
+    """The fields of a `Cost` that the user has given."""
+    if strange := given.keys() - _PARAMETERS.keys():
+        raise TypeError(f"{min(strange)} is not a cost. The costs are {', '.join(_PARAMETERS)} and family.")
+    changes = {field: _checked(field, rule) for field, rule in given.items() if rule is not None}
+    if family is not None:
+        if not isinstance(family, str) or family in ("", HOST_TRANSFER):
+            raise ValueError(f'family must be a name such as "attention", not {family!r}')
+        changes["family"] = family
+    return changes
 
 
 def _overloads_with_kernels(op: Any) -> list[OpOverload]:

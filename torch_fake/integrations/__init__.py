@@ -15,3 +15,5 @@ def load() -> None:
     package.import_all(f"{__name__}.pytorch")
     importlib.import_module(f"{__name__}.json_numbers")
     importlib.import_module(f"{__name__}.libraries")
+    importlib.import_module(f"{__name__}.kernels.flash.packages")
+    importlib.import_module(f"{__name__}.kernels.described").load_files()

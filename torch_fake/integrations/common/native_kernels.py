@@ -1,4 +1,4 @@
-"""Errors for kernels that bypass the dispatcher. They would read memory that is not there, and crash."""
+"""Errors for kernels that bypass the dispatcher and have no stand-in. They would read memory that is not there."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from torch_fake.engine.diagnostics.errors import (
     describe_call,
     explain,
 )
+from torch_fake.integrations.kernels.flash.packages import from_hub
 
-REMEDY = (
-    "Wrap it in torch.library.custom_op and give it a register_fake that makes its outputs, "
-    "or choose the plain PyTorch implementation for this run."
-)
+REMEDY = "Describe it with torch_fake.register_kernel, or choose the plain PyTorch implementation for this run."
 
 
 def refusal(kind: str, name: str, args: Any, kwargs: dict[str, Any]) -> UnsupportedOperatorException:
@@ -27,7 +25,10 @@ class _NoBuild(UnsupportedOperatorException, FileNotFoundError):
     loses_work = False
 
 
-def refuse_hub_kernel(original: Any, *args: Any, **kwargs: Any) -> Any:
+def get_hub_kernel(original: Any, *args: Any, **kwargs: Any) -> Any:
+    repository = args[0] if args else kwargs.get("repo_id") or kwargs.get("kernel_name", "")
+    if (module := from_hub(repository)) is not None:
+        return module
     problem = "kernels from the Hugging Face Hub need a real GPU and real memory."
     remedy = 'Choose the plain PyTorch implementation for this run, such as attn_implementation="sdpa".'
     raise _NoBuild(explain(problem, describe_call("get_kernel", args, kwargs), remedy))

@@ -14,7 +14,9 @@ from torch_fake.costs.calls import OpCall, TensorSpec
 from torch_fake.costs.records import Cost
 from torch_fake.costs.sizes import concrete
 from torch_fake.costs.speeds import Speeds
-from torch_fake.engine.unknown_numbers import UnknownNumber
+from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.unknown_numbers import UnknownNumber, make_unknown
+from torch_fake.integrations.kernels.described import TRITON_KERNELS
 from torch_fake.integrations.kernels.operators import define_operator
 from torch_fake.integrations.kernels.triton_blocks import Block
 from torch_fake.integrations.kernels.triton_effects import Effects, NotFollowed, effects_of, plain, python_function
@@ -53,6 +55,9 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise ValueError(f"a pointer argument of {function.__name__} cannot be accessed from Triton (cpu tensor?)")
     if not (programs := math.prod(sizes)):
         return
+    if function in TRITON_KERNELS:
+        TRITON_KERNELS[function].run(function, **call.arguments)
+        return
     effects, note = _analysis(function, _Identity(kernel), arguments, sizes, len(tensors))
     if note:
         this_thread.engine.notes.add(note)
@@ -62,10 +67,19 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         for number, elements in accesses.items()
     )
     reads, writes = ([tensors[number] for number in sorted(each)] for each in (effects.loaded, effects.stored))
+    for number in effects.loaded.keys() & effects.stored.keys():
+        _forget_start_value(tensors[number])
     if reads or writes:
         with torch.no_grad():
             flops = int(programs * effects.flops)
             _operator(function.__name__)(reads, writes, flops, int(nbytes), _torch_dtype(effects.dot_dtype))
+
+
+def _forget_start_value(accumulator: Tensor) -> None:
+    """A running maximum starts at minus infinity and a sum at zero. Neither says that the result is not finite."""
+    value = accumulator._contents.value if isinstance(accumulator, FakeTensor) else None
+    if value is not None and value.uniform:
+        make_unknown(accumulator)
 
 
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)

@@ -25,7 +25,7 @@ from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions
 from torch_fake.engine.unknowns.exits import leave
 from torch_fake.integrations.checkpoints.torch_save import require_replaceable
 from torch_fake.integrations.common.min_max import max_of_unknowns
-from torch_fake.integrations.common.native_kernels import refuse_hub_kernel
+from torch_fake.integrations.common.native_kernels import get_hub_kernel
 from torch_fake.patching import Scope, patch, ways, when_imported
 from torch_fake.patching.versions import Support
 
@@ -82,7 +82,7 @@ def _without_kernels(original: Callable[..., Any], model: Any, use_kernels: Any,
 
 
 patch("transformers.integrations.hub_kernels", "get_kernel", why="a kernel from the Hub needs a real GPU")(
-    refuse_hub_kernel
+    get_hub_kernel
 )
 
 
@@ -90,13 +90,12 @@ patch("transformers.integrations.hub_kernels", "get_kernel", why="a kernel from 
     "transformers.modeling_utils:PreTrainedModel",
     "_check_and_adjust_attn_implementation",
     scope=Scope.RUN,
-    why="flash-attn is a CUDA extension",
+    why="flash-attn 4 has no stand-in",
 )
 def _choose_attention(original: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
-    """torch has the same kernel, but needs a mask for padding."""
-    if (attn_implementation or "").startswith("flash_attention_"):
-        current_assumptions().note(f"sdpa stands for {attn_implementation}")
-        attn_implementation = "sdpa"
+    if attn_implementation == "flash_attention_4" and current_assumptions().policy.supplies_flash_attn:
+        current_assumptions().note("flash_attention_3 stands for flash_attention_4")
+        attn_implementation = "flash_attention_3"
     return original(model, attn_implementation, *args, **kwargs)
 
 
