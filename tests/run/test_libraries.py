@@ -34,7 +34,7 @@ def test_a_library_that_strips_the_marker_stops_at_its_branch(run, install, stri
     """
     install("stopping", source)
     script = SETUP + "import stopping; stopper = stopping.Stopper(); stopper.note(t); print(stopper.is_good())"
-    assert "--assume stopping.py:8=false" in run(script, status=1).err
+    assert "--assume stopping.py:8=false" in run(script, "--strict", status=1).err
     assert run(script, "--assume", "stopping.py:8=true").out == "yes\n"
 
 

@@ -64,7 +64,7 @@ def test_torchvision_augments_boxes_and_batches(run):
 
 def test_the_remedy_for_many_sizes_works(run):
     source = SETUP + "print(len(w[w > 0]), len(torch.randn(5, 2).unique()), w.sum().item())"
-    error = run(source, status=1).err
+    error = run(source, "--strict", status=1).err
     assert "up to 3" in error and "--assume train.py:3=max" in error and "ShapeEnv" not in error
     assert run(source, "--assume", "train.py:3=max").out == "3 10 ?\n"
 
@@ -127,7 +127,7 @@ def test_lazy_modules_move_under_the_profile(run):
 @pytest.mark.parametrize("compare", ["equal", "allclose"])
 def test_comparing_unknown_tensors_asks_for_an_assumption(run, compare):
     source = SETUP + f"print(torch.{compare}(w, w + 1))"
-    assert "--assume train.py:3=false" in run(source, status=1).err
+    assert "--assume train.py:3=false" in run(source, "--strict", status=1).err
     assert run(source, "--assume", "train.py:3=false").out == "False\n"
 
 

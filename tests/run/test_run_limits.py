@@ -83,7 +83,7 @@ def test_tokens_for_inspect(project, options, status, message):
 def test_unknown_data(project, statement, value, message):
     pytest.importorskip("numpy")
     Path("train.py").write_text(LOGITS + statement)
-    expect(f"run --assume train.py:2={value} train.py", 1, message)
+    expect(f"run --strict --assume train.py:2={value} train.py", 1, message)
 
 
 def test_metrics_of_very_large_unknown_arrays_take_no_memory(project):

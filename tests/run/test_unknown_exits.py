@@ -67,7 +67,7 @@ def notes(run, source, *options):
 @pytest.mark.parametrize("statement", FOLLOWED)
 def test_what_is_followed_stops_at_the_branch_with_no_note(run, statement):
     source = f"{SETUP}{statement}\nprint('yes' if v > 0 else 'no')"
-    assert "--assume train.py:4=false" in run(source, status=1).err
+    assert "--assume train.py:4=false" in run(source, "--strict", status=1).err
     ran, listed = notes(run, source, "--assume", "train.py:4=true")
     assert (ran.out, listed) == ("yes\n", [])
 
@@ -116,13 +116,16 @@ def test_decorators_and_comments_change_nothing(run, install):
                 )
     """
     install("judging", source)
-    assert "--assume judging.py:11=false" in run(SETUP + "import judging; judging.Judge().is_low(x)", status=1).err
+    assert (
+        "--assume judging.py:11=false"
+        in run(SETUP + "import judging; judging.Judge().is_low(x)", "--strict", status=1).err
+    )
 
 
 def test_a_stop_far_from_the_read_names_both_lines(run, install):
     install("simulator", "def step(action):\n    assert isinstance(action, int) and 0 <= action < 4")
     source = SETUP + "import simulator; simulator.step(n)"
-    assert re.search("read at train.py:2\n.*--assume simulator.py:2=false", run(source, status=1).err)
+    assert re.search("read at train.py:2\n.*--assume simulator.py:2=false", run(source, "--strict", status=1).err)
     run(source, "--assume", "train.py:2=0")
 
 

@@ -87,7 +87,7 @@ def test_training_is_healthy(run):
     ],
 )
 def test_other_needs_stop_the_run_and_the_flag_settles_them(run, statement, asked, value, expected):
-    stopped = run(SETUP + statement, status=1)
+    stopped = run(SETUP + statement, "--strict", status=1)
     assert f"--assume train.py:4={asked}" in stopped.err
     assert stopped.out == ""
     ran = run(SETUP + statement, "--assume", f"train.py:4={value}", "--assume", "train.py:99=1")
@@ -107,7 +107,7 @@ def test_best_loss_needs_an_answer_only_from_the_second_epoch(run):
             best = loss.item()
             print("saved", epoch)
     """
-    stopped = run(source, status=1)
+    stopped = run(source, "--strict", status=1)
     assert stopped.out == "saved 0\n"
     assert "--assume tracking.py:2=false" in stopped.err
     assert run(source, "--assume", "tracking.py:2=false").out == "saved 0\n"
@@ -121,7 +121,7 @@ def test_plateau_scheduler_does_not_branch_on_nan(run):
     for epoch in range(2):
         schedule.step(torch.randn(8).mean())
     """
-    assert "--assume train.py:4=false" in run(source, status=1).err
+    assert "--assume train.py:4=false" in run(source, "--strict", status=1).err
 
 
 def test_loggers(run):

@@ -64,7 +64,7 @@ CATCHES = {
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning", "ignore::SyntaxWarning")
 @pytest.mark.parametrize("catch", CATCHES)
 def test_a_refusal_that_does_not_end_the_program_voids_the_verdict(judge, catch):
-    report = judge("def refused(): return bool(unknown() > 1)\n" + CATCHES[catch], status=1)
+    report = judge("def refused(): return bool(unknown() > 1)\n" + CATCHES[catch], "--strict", status=1)
     (lost,) = notes(report, "Lost")
     assert "--assume train.py:2=" in lost
     assert report["fits"] is report["devices"][0]["fits"] is None
@@ -81,13 +81,13 @@ def test_a_caught_refusal_is_named_once_and_keeps_no_tensor_alive(judge):
         try: turn(rows)
         except Exception: pass
     """
-    report = judge(source, status=1)
+    report = judge(source, "--strict", status=1)
     assert len(report["notes"]) == 1 and "from train.py:4 was caught at train.py:6" in report["notes"][0]
     assert report["devices"][0]["peak_allocated_bytes"] < 11 * GIB
 
 
 def test_what_did_not_fit_before_a_loss_still_does_not(judge):
-    assert judge("hold(20)\ntry: bool(unknown())\nexcept Exception: pass", status=3)["fits"] is False
+    assert judge("hold(20)\ntry: bool(unknown())\nexcept Exception: pass", "--strict", status=3)["fits"] is False
 
 
 def test_refusals_that_the_engine_handles_are_no_loss(judge):
@@ -262,7 +262,7 @@ def test_new_interpreters_report_to_the_first(judge):
         multiprocessing.get_context("spawn").Process(target=work).start()
     elif __name__ == "__main__": work()
     """
-    report = judge(source, "--gpus", 2, status=1)
+    report = judge(source, "--gpus", 2, "--strict", status=1)
     (card,) = report["cards"]
     assert (card["card"], card["processes"], card["needed_bytes"] // GIB) == (1, 3, 13)
     assert notes(report, "Lost: DataDependentOutputException from train.py:5") and not notes(report, "Unseen")

@@ -32,7 +32,12 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> Any:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_report_arguments(parser).add_argument(
+    group = add_report_arguments(parser)
+    group.add_argument(
+        "--trial-seconds", type=whole, default=20, metavar="N",
+        help="CPU time for trying the other ways of unknown branches, in all (default: %(default)s; 0 tries none)",
+    )  # fmt: skip
+    group.add_argument(
         "--raise-oom", action="store_true",
         help="raise torch.OutOfMemoryError when the GPU is full, for scripts that catch it, instead of carrying on",
     )  # fmt: skip
@@ -55,12 +60,15 @@ def _mebibytes(text: str) -> int:
 def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], int]:
     """Start the profile. Gives what reports it after the script, however that ended, and gives an exit status."""
     from torch_fake.analysis.profiling import Profile
-    from torch_fake.runner.branches.findings import notes_on_choices
+    from torch_fake.runner.branches.findings import add_findings
+    from torch_fake.runner.branches.records import Budget
     from torch_fake.sandbox.kept import draft_of
 
     session.mode.memory.raise_when_full = args.raise_oom
     if args.context_mib is not None:
         session.mode.memory.context_bytes = args.context_mib
+    records = session.chooser.trials.records
+    records.write(Budget(args.trial_seconds))
     drafts = {path: Path(draft_of(session.sandbox, str(path))) for path in files_named(args)}
     profile = session.scope.enter_context(Profile(session.mode, trace=drafts.get(args.trace)).recording())
 
@@ -72,8 +80,8 @@ def attach(session: Session, args: argparse.Namespace) -> Callable[[Console], in
         elif session.error is not None:
             profile.ended_by(session.error)
         report = profile.report()
-        report.notes += notes_on_choices(session.sandbox)
         _add_other_processes(report, session)
+        add_findings(report, records)
         if (session.status or session.out_of_memory) and report.fits:
             report.cut_short()
         status = deliver(report, str(session.program), args, console, drafts=drafts)

@@ -112,6 +112,7 @@ class Session:
         with script.as_main(self.program) as main, self.taking_the_process():
             with self.scope:
                 self._execute(main)
+                self.chooser.trials.end_if_trial(self.error)
                 if os.getpid() != pid:  # a copy from `os.fork` has reached the script's end, and has no report to write
                     script.close_what_is_left(main, is_in_use=False)
                     self.leave(self.status)
@@ -120,6 +121,7 @@ class Session:
 
     def end_suddenly(self, ending: endings.SuddenExit) -> NoReturn:
         """Report from the calling thread, wherever the program is, and end the process."""
+        self.chooser.trials.end_if_trial(ending)
         if self.conclude is None:  # the process is a caller's, so the program is unwound instead
             self.error = self.error or ending
             raise ending
@@ -155,6 +157,8 @@ class Session:
 
     def note_failure(self, error: BaseException, what: str) -> None:
         """`error` has ended a thread or a child process, and the program may well go on."""
+        if threading.current_thread() is threading.main_thread():  # in a fork, the one that has forked
+            self.chooser.trials.end_if_trial(error)
         if isinstance(error, (StepsDone, endings.SuddenExit)):
             return
         is_refusal = refusals.ended(error, what, self.mode.notes)
@@ -175,8 +179,16 @@ class Session:
         record_peaks(self.mode, self.journal)
         child_notes.send_notes(self.mode, self.journal)
 
+    def move_to(self, sandbox: Sandbox) -> None:
+        """In a trial, which is the first process of a run of its own."""
+        self.sandbox, self.pid, self.programs = sandbox, os.getpid(), {}
+        vars(self.journal).update(vars(Journal(sandbox.scratch)))  # its recorders hold it
+        self._surroundings.enter_context(self.journal.kept())
+        multiprocessing.process._children.clear()  # type: ignore[attr-defined]  # they are the run's, and not to be waited for
+
     def leave(self, status: int = 0) -> None:
         """Send a child's last notes to its parent, and mark it as finished."""
+        self.chooser.trials.end_if_trial(SystemExit(status) if status else None)
         unseen.note_how_child_ended(self, status)
         child_notes.send_last_notes(self.mode, self.journal)
         self.journal.write("finished")

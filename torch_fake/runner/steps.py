@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,6 +33,11 @@ class StepCounter(Steps):
         self._with_gradients: set[int] = set()
         self._updated: set[int] = set()
         self._hooks = ExitStack()
+        self.on_progress: Callable[[], None] = lambda: None
+
+    @property
+    def progress(self) -> int:
+        return self.count + self.backward_passes
 
     @contextmanager
     def counting(self, mode: Any = None) -> Iterator[None]:
@@ -49,6 +54,7 @@ class StepCounter(Steps):
             self._stop()
 
     def updated(self, optimizer: Optimizer, begins_step: bool) -> None:
+        self.on_progress()
         if self.limit is not None and self.passes:
             self._updated.update(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
         if running_backward() < 0:
@@ -66,6 +72,7 @@ class StepCounter(Steps):
             self._stop_if_complete()
         elif not self._has_optimizer:  # a script that updates its weights by hand has nothing else to count
             self.backward_passes += 1
+            self.on_progress()
             if self.backward_passes == self.limit:
                 self._stop()
 

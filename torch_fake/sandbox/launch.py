@@ -75,7 +75,7 @@ def run_in_worker(
         return work(sandbox)
     judge = None if listener is None else supervisor.Supervisor(sandbox, listener)
     status = _supervise(worker, judge, forwarder.close)
-    for path in judge.shared_memory if judge else ():
+    for path in judge.all_shared_memory() if judge else ():
         _remove(path)
     if not sandbox.recorded("concluded"):
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
@@ -109,8 +109,7 @@ def _new_sandbox(allowed: Allowed, parent: str | None) -> Sandbox:
     sandbox = Sandbox(
         scratch, Allowed(tuple(map(os.path.realpath, allowed.folders)), tuple(allowed.programs), allowed.uploads)
     )
-    for folder in sandbox.temporary, sandbox.startup, os.path.join(scratch, "sockets"):
-        os.mkdir(folder)
+    sandbox.make_folders()
     return sandbox
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch_fake import package
 
 SHARED_MEMORY = "/dev/shm"  # holds ordinary files, unlike the rest of /dev
+_TRIALS = "torch-fake-trials"
 _OWN_PACKAGE = os.path.realpath(package.FOLDER)
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib"))
 
@@ -64,6 +65,25 @@ class Sandbox:
     def startup(self) -> str:
         """A folder that Python children have on their path, so that they run its `sitecustomize`."""
         return os.path.join(self.scratch, "startup")
+
+    @property
+    def trial(self) -> str:
+        """The name of the trial that this sandbox is for, or "" for the run itself."""
+        folder, name = os.path.split(self.scratch)
+        return name if os.path.basename(folder) == _TRIALS else ""
+
+    @property
+    def trials(self) -> str:
+        """Holds the scratch folders of the forks that try the other ways of unknown branches, and their records."""
+        return os.path.dirname(self.scratch) if self.trial else os.path.join(self.scratch, _TRIALS)
+
+    def make_folders(self) -> None:
+        for folder in (
+            self.temporary,
+            self.startup,
+            *(os.path.join(each, "sockets") for each in (self.scratch, self.trials)),
+        ):
+            os.makedirs(folder, exist_ok=True)
 
     @property
     def writable(self) -> tuple[str, ...]:

@@ -70,6 +70,30 @@ class CardReport:
 
 
 @dataclass
+class OtherWay:
+    """What the trial of a branch's other way found."""
+
+    ending: str
+    detail: str
+    steps: int
+    needed_bytes: int
+    shortage_bytes: int
+    overflow_line: str | None
+
+
+@dataclass
+class UnknownLine:
+    """A branch or size that depends on unknown data, and that no assumption has settled."""
+
+    kind: str
+    line: str
+    taken: bool | int
+    flag: str
+    on_main_path: bool
+    other_way: OtherWay | None = None
+
+
+@dataclass
 class CollectiveReport:
     kind: str
     group_size: int
@@ -128,6 +152,8 @@ class Report:
     modules: list[ModuleReport]
     notes: list[str]
     cards: list[CardReport] = dataclasses.field(default_factory=list)
+    unknowns: list[UnknownLine] = dataclasses.field(default_factory=list)
+    depends_on_data: bool | None = False  # only the largest sizes overflow; None where that could not be told
 
     def __post_init__(self) -> None:
         if self.fits is None:
@@ -168,6 +194,13 @@ class Report:
     def fullest(self) -> DeviceReport:
         """The GPU that is shortest of room or, if no GPU was used, the host."""
         return fullest(self.devices, self.host)
+
+    @property
+    def other_way_that_overflows(self) -> UnknownLine | None:
+        """The branch whose other way is shortest of room."""
+        shortages = [(each.other_way.shortage_bytes, each) for each in self.unknowns if each.other_way]
+        shortage, worst = max(shortages, key=lambda pair: pair[0], default=(0, None))
+        return worst if shortage else None
 
     def cut_short(self) -> None:
         """A part of the program did not run and the rest filled no GPU, so whether it all fits is not known."""

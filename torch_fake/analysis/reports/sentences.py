@@ -11,10 +11,26 @@ from torch_fake.engine.diagnostics.notes import LABELS, labelled
 Row = tuple[str, str]
 
 LISTED = 3
+_BY_DATA = {
+    True: " That depends on the data: it fits when the sizes that are listed above are small.",
+    None: " That may depend on the data, since the sizes that are listed above count at their largest.",
+    False: "",
+}
 _PHASES = {"forward": "in forward", "backward": "in backward", "optimizer": "in the optimizer's step"}
 
 
 def verdict(report: Report) -> str:
+    branch = report.other_way_that_overflows
+    if branch and branch.other_way and all(each.fits is not False for each in (*report.devices, *report.cards)):  # type: ignore[attr-defined]
+        shortage = branch.other_way.shortage_bytes
+        amount = f": over by {size(shortage)}" * (shortage > 1)
+        text = f"Does not fit on {report.gpu} if {branch.line} is {str(not branch.taken).lower()}{amount}."
+    else:
+        text = _main_verdict(report)
+    return text + _BY_DATA[report.depends_on_data]
+
+
+def _main_verdict(report: Report) -> str:
     device = report.fullest
     card = max(report.cards, key=lambda card: card.needed_bytes, default=None)
     if card is not None and card.needed_bytes <= needed(device) and device.fits == card.fits:

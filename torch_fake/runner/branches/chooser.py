@@ -8,17 +8,22 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
 from torch_fake import package
+from torch_fake.cuda.allocator import CachingAllocator
 from torch_fake.engine.diagnostics.assumptions import brief
 from torch_fake.engine.diagnostics.frames import Line, is_user_file, user_line
-from torch_fake.runner.branches.control_flow import Fork, fork_after, graph_of
+from torch_fake.runner.branches import records
+from torch_fake.runner.branches.control_flow import Fork, fork_after, graph_of, is_subscript
 from torch_fake.runner.branches.preference import Loop, Preference, loop_at, preference_at
-from torch_fake.runner.branches.records import BRANCH, SIZE, Choice, read_choices, write_choice
+from torch_fake.runner.branches.records import BRANCH, LARGEST, MAIN, SPREAD, Choice, FirstOverflow, Outcome, Tried
+from torch_fake.runner.branches.trials import Trials, watch_growth
 
 if TYPE_CHECKING:
     from torch_fake.runner.session import Session
 
 # After so many turns an unknown condition ends its loop. The third turn of training is like all later ones.
 _TURNS = {Loop.NOTHING: 3, Loop.PERHAPS: 1000}
+_DEEPEST_TRIAL = 6  # of a line that only other lines' trials reach
+_HOW_WELL = {records.RAISED: 0, records.REFUSED: 0, records.EXITED: 1, records.FINISHED: 2}
 
 
 @dataclass
@@ -31,42 +36,109 @@ class _Site:
 
 
 class Chooser:
+    """At a branch's first meeting, a trial takes the other way from then on.
+
+    Unless the code plainly shows that way to stop, a preview takes the preferred way too, and the main path follows
+    whichever got further. One preview serves for all the lines that it passes.
+    """
+
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._session, self.trials = session, Trials(session)
+        self._records = self.trials.records
         self._sites: dict[tuple[Line, CodeType, int], _Site] = {}
         self._unknown_jumps: dict[CodeType, set[int]] = {}
-        self._largest: dict[tuple[Line, str], int] = {}
+        self._sizes: dict[tuple[str, Line], int] = {}
+        self._preview: Outcome | None = None
+        self._trials_below = 0 if session.sandbox.trial else _DEEPEST_TRIAL
+        self._takes_smallest = self._has_overflowed = False
 
-    def way(self) -> bool:
+    @property
+    def _trial(self) -> str:
+        return self._session.sandbox.trial
+
+    def way(self, *, is_bounded: bool = False) -> bool:
         frame, line = _asking_frame(), user_line()
         key, fork = (line, frame.f_code, frame.f_lasti), fork_after(frame)
         if (site := self._sites.get(key)) is None:
             site = self._sites[key] = self._first_meeting(line, frame, fork)
-        return bool(site.choice.value) != self._must_end_loop(site, frame, fork)
+        return bool(site.choice.value) != (not is_bounded and self._must_end_loop(site, frame, fork))
 
     def size(self, least: int, most: int) -> int:
-        self.list_size(most)
-        return most
+        if not self._trial and not any(kind == LARGEST for kind, _ in self._sizes):
+            self._try_smallest_sizes()
+        self._list_size(LARGEST, most)
+        return min(max(least, 1), most) if self._takes_smallest else most
 
-    def list_size(self, size: int, remark: str = "") -> None:
+    def length(self, least: int, most: int) -> int | None:
+        return None if is_subscript(_asking_frame()) else self.size(least, most)
+
+    def spread(self, size: int) -> None:
+        self._list_size(SPREAD, size)
+
+    def _list_size(self, kind: str, size: int) -> None:
         line = user_line()
-        if size > self._largest.get((line, remark), -1):
-            self._largest[line, remark] = size
-            write_choice(self._session.sandbox, Choice(SIZE, brief(line), "", size, remark))
+        if size > self._sizes.get((kind, line), size - 1):
+            self._sizes[kind, line] = size
+            self._records.write(Choice(self._trial, kind, brief(line), "", size))
+
+    def _try_smallest_sizes(self) -> None:
+        """One trial, for all sizes together, tells whether an overflow is theirs."""
+        if (outcome := self.trials.run()) is None:
+            self._takes_smallest, self._trials_below = True, 0
+        else:
+            self._records.write(Tried(MAIN, "", outcome.trial))
+            watch_growth(self._session, self._note_overflow)
+
+    def _note_overflow(self, allocator: CachingAllocator) -> None:
+        if not (self._trial or self._has_overflowed) and allocator.overflow is not None:
+            self._has_overflowed = True
+            self._records.write(FirstOverflow(self._session.steps.progress))
 
     def _first_meeting(self, line: Line, frame: FrameType, fork: Fork | None) -> _Site:
         if fork is not None:
             self._unknown_jumps.setdefault(fork.frame.f_code, set()).add(fork.jump)
-        preference, sandbox = preference_at(fork), self._session.sandbox
-        site = f"{frame.f_code.co_filename}:{frame.f_lineno}+{frame.f_lasti}"
-        choice = Choice(BRANCH, brief(line), site, preference.way)
-        if (made := next((each for each in read_choices(sandbox) if each[:3] == choice[:3]), None)) is None:
-            write_choice(sandbox, made := choice)
-        return _Site(made, preference if made.value == preference.way else Preference(bool(made.value)))
+        preference, site = preference_at(fork), f"{line.file}:{line.number} {frame.f_code.co_name}+{frame.f_lasti}"
+        made = [each for each in self._records.read(Choice) if each.site == site and each.trial in (MAIN, self._trial)]
+        way = bool(made[0].value) if made else self._after_trials(site, preference)
+        choice = Choice(self._trial, BRANCH, brief(line), site, way)
+        self._records.write(choice)
+        return _Site(choice, preference if way == preference.way else Preference(way))
+
+    def _after_trials(self, site: str, preference: Preference) -> bool:
+        """The way for the calling process, which may by then be a trial."""
+        if self._trial and not self._is_for_trial_to_try(site):
+            return preference.way
+        compares = not self._trial and not preference.is_plain
+        if compares and not self._has_preview_of(site):
+            self._preview = self.trials.run()
+            if self._preview is None:
+                self._trials_below = 0
+                return preference.way
+        if (other := self.trials.run()) is None:
+            self._trials_below -= 1
+            return not preference.way
+        if swaps := compares and self._preview is not None and _got_further(other, self._preview, preference):
+            other, self._preview = self._preview, None
+        self._records.write(Tried(self._trial, site, other.trial))  # type: ignore[union-attr]
+        return preference.way != swaps
+
+    def _is_for_trial_to_try(self, site: str) -> bool:
+        """The main path tries the lines that it will reach."""
+        is_tried = any(each.site == site for each in self._records.read(Tried))
+        return self._trials_below > 0 and not is_tried and not self._preview_has_met(site)
+
+    def _preview_has_met(self, site: str) -> bool:
+        name = self._preview and self._preview.trial
+        return any((each.trial, each.site) == (name, site) for each in self._records.read(Choice))
+
+    def _has_preview_of(self, site: str) -> bool:
+        if self._preview is None or not self._preview_has_met(site):
+            return False
+        return self._preview.ending in _HOW_WELL or self._preview.steps > self._session.steps.progress
 
     def _must_end_loop(self, site: _Site, frame: FrameType, fork: Fork | None) -> bool:
         counter = self._session.steps
-        steps, site.steps = site.steps, counter.count + counter.backward_passes
+        steps, site.steps = site.steps, counter.progress
         if site.preference.other_fails or (counter.limit is not None and site.steps > steps):  # --steps will end it
             return False
         site.turns += 1
@@ -100,8 +172,17 @@ class Chooser:
     def _note_end(self, site: _Site) -> None:
         if not site.has_ended_loop:
             site.has_ended_loop = True
-            remark = f"the other way after {site.turns:,} turns, so that its loop ends"
-            write_choice(self._session.sandbox, site.choice._replace(remark=remark))
+            self._records.write(site.choice._replace(trial=self._trial, turns=site.turns))
+
+
+def _got_further(other: Outcome, preferred: Outcome, preference: Preference) -> bool:
+    """An early return that skips a fault in the training has not gone on."""
+    if preferred.ending not in _HOW_WELL or other.ending == records.UNTRIED:
+        return False
+    if other.steps != preferred.steps:
+        return other.steps > preferred.steps
+    has_skipped = preference.other_returns and other.operators < preferred.operators
+    return _HOW_WELL.get(other.ending, 0) > _HOW_WELL[preferred.ending] and not has_skipped
 
 
 def _asking_frame() -> FrameType:

@@ -13,6 +13,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _KEEPS_TRUTH = {"TO_BOOL", "COPY", "DUP_TOP", "NOP", "NOT_TAKEN", "EXTENDED_ARG"}
 _LOADS_NAME = ("LOAD_GLOBAL", "LOAD_NAME")
+_INSTRUCTIONS_PER_INDEX = 4
 RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 RAISES = {"RAISE_VARARGS", "RERAISE"}
 
@@ -111,3 +112,13 @@ def fork_after(frame: FrameType | None) -> Fork | None:
             return Fork(frame, at, *((target, onward) if is_jump_true else (onward, target)))
         frame = frame.f_back if name == "RETURN_VALUE" else None
     return None
+
+
+def is_subscript(frame: FrameType) -> bool:
+    """Whether the frame is looking up an item, as in `names[label]`, and not taking a slice."""
+    graph = graph_of(frame.f_code)
+    at = graph.number_of(frame.f_lasti)
+    if not graph.name(at).endswith("_SUBSCR") and graph.instructions[at].argrepr != "[]":
+        return False
+    operands = 1 if graph.name(at - 1) != "BUILD_TUPLE" else _INSTRUCTIONS_PER_INDEX * graph.instructions[at - 1].argval
+    return not any(graph.name(each) == "BUILD_SLICE" for each in range(max(at - operands, 0), at))

@@ -29,6 +29,7 @@ class Preference(NamedTuple):
     is_plain: bool = False  # the other way raises, exits or leaves a loop
     other_fails: bool = False
     other_leaves_loop: bool = False
+    other_returns: bool = False  # at once
 
 
 class _Way(NamedTuple):
@@ -38,6 +39,7 @@ class _Way(NamedTuple):
     leaves_loop: bool
     gives_up: bool  # it does little but count a miss, or test whether to stop
     idleness: int
+    returns: bool
 
 
 def preference_at(fork: Fork | None) -> Preference:
@@ -47,7 +49,7 @@ def preference_at(fork: Fork | None) -> Preference:
     if_true, if_false = _rate(graph, fork, fork.if_true, fork.if_false), _rate(graph, fork, fork.if_false, fork.if_true)
     taken, other = sorted((if_true, if_false))
     fails, leaves = other.fails > taken.fails, other.leaves_loop > taken.leaves_loop
-    return Preference(if_true < if_false, fails or leaves, fails, leaves and not fails)
+    return Preference(if_true < if_false, fails or leaves, fails, leaves and not fails, other.returns)
 
 
 def _rate(graph: Graph, fork: Fork, start: int, other: int) -> _Way:
@@ -64,13 +66,15 @@ def _rate(graph: Graph, fork: Fork, start: int, other: int) -> _Way:
     calls = sum(graph.name(at).startswith("CALL") for at in own)
     may_stop = any(at in exits or graph.name(at) in RAISES or (loop and at not in loop) for at in own)
     gives_up = calls <= _FEW_CALLS and (may_stop or any(_adds_one(graph, at) for at in own))
-    is_only_return = calls == 0 and any(graph.name(at) in RETURNS for at in own) and len(own) <= 2
+    is_body = start == fork.jump + 1  # not the function's own end
     has_loop = any(source in own for source, to in graph.back_edges if to > fork.jump)
+    is_endless = not any(at in exits or graph.name(at) in RAISES for at in ahead)
     return _Way(
-        not goes_on and not has_loop,
+        not (goes_on or is_endless or (has_loop and ahead & exits)),  # a script may train, and then exit
         bool(loop) and start not in loop,
-        gives_up and not is_only_return and not has_loop,
+        gives_up and not has_loop,
         -len(own),
+        is_body and calls <= 1 and any(graph.name(at) in RETURNS for at in own),
     )
 
 
@@ -93,7 +97,15 @@ def loop_at(frame: FrameType, at: int, unknown_jumps: set[int]) -> Loop | None:
     if not (loop := graph.loop_around(at)):
         return None
     head = next(each for each in sorted(loop) if graph.name(each) != "EXTENDED_ARG")
-    ignored = set(unknown_jumps)
+    # A test in another arm of an `if` is not made in the turns that come here. Rewritten comparisons have two arms.
+    tests = (each for each in loop if len(graph.successors[each]) > 1)
+    ahead = {each: graph.reach(each, lambda source, to: to > source) for each in tests}
+    ignored = unknown_jumps | {
+        each
+        for unknown in unknown_jumps & ahead.keys()
+        for each in ahead.keys() - ahead[unknown]
+        if unknown not in ahead[each]
+    }
     if graph.name(head) == "FOR_ITER":
         header = range(max(head - _HEADER_INSTRUCTIONS, 0), head)
         start = max((each + 1 for each in header if graph.name(each).startswith(("STORE_", "POP_"))), default=header[0])

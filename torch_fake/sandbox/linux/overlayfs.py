@@ -76,6 +76,31 @@ def lay_over_everything(sandbox: Sandbox, places: Iterable[str], planted: Mappin
     libc.syscall("pivot_root", ".", ".")
     libc.call("umount2", ".", _MNT_DETACH)
     os.chdir(here)
+    _drop_capabilities()
+
+
+def make_read_only(*, but: str) -> None:
+    """For the calling process, which has one thread, and all that it starts."""
+    owners = {"uid_map": os.geteuid(), "gid_map": os.getegid()}
+    if os.geteuid():
+        enter_namespaces()
+        Path("/proc/self/setgroups").write_text("deny")
+        for name, own in owners.items():
+            Path("/proc/self", name).write_text(f"{own} {own} 1")
+    else:
+        libc.call("unshare", _CLONE_NEWNS)
+    libc.call("mount", but, but, None, _MS_BIND, None)
+    _set_attributes(os.sep, add=_MOUNT_ATTR_RDONLY)
+    _set_attributes(but, clear=_MOUNT_ATTR_RDONLY)
+    _drop_capabilities()
+
+
+def _set_attributes(path: str, *, add: int = 0, clear: int = 0) -> None:
+    attributes = struct.pack("4Q", add, clear, 0, 0)
+    libc.syscall("mount_setattr", libc.AT_FDCWD, path, _AT_RECURSIVE, attributes, len(attributes))
+
+
+def _drop_capabilities() -> None:
     if os.geteuid():  # or the script would pass permission checks that a real run fails
         libc.call("capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), bytes(24))
 
@@ -171,8 +196,7 @@ class _Tree:
         flags = _MS_BIND | (0 if path == self.sandbox.scratch else _MS_REC)  # not the new root inside itself
         libc.call("mount", path, self.root + path, None, flags, None)
         if read_only:
-            attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
-            libc.syscall("mount_setattr", libc.AT_FDCWD, self.root + path, _AT_RECURSIVE, attributes, len(attributes))
+            _set_attributes(self.root + path, add=_MOUNT_ATTR_RDONLY)
 
 
 def _mounts() -> dict[str, str]:

@@ -6,6 +6,12 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    state: str  # R runs, D waits for a disk, S sleeps and Z has ended
+    seconds: float  # of CPU time, with that of the children that it has waited for
 
 
 def _status(pid: int, field: str) -> str:
@@ -35,3 +41,18 @@ def descendants() -> list[int]:
             if pid != os.getpid() and os.getpid() in lineage(pid):
                 found.append(pid)
     return found
+
+
+def usage_below(root: int) -> dict[int, Usage]:
+    """Of the process and its descendants."""
+    children: dict[int, list[int]] = {}
+    usage, ticks = {}, os.sysconf("SC_CLK_TCK")
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            state, parent, *fields = file.read(1024).rpartition(b")")[2].split()
+            children.setdefault(int(parent), []).append(pid)
+            usage[pid] = Usage(state.decode(), sum(map(int, fields[9:13])) / ticks)
+    family = [root] * (root in usage)
+    for pid in family:
+        family += children.get(pid, ())
+    return {pid: usage[pid] for pid in family}

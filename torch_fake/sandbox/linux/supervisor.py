@@ -11,15 +11,16 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from torch_fake.sandbox import addresses
 from torch_fake.sandbox.linux import processes, seccomp, writes
 from torch_fake.sandbox.linux.seccomp import Call, Trap
-from torch_fake.sandbox.policy import SHARED_MEMORY, Sandbox, is_bytecode, is_installed, is_within
+from torch_fake.sandbox.policy import SHARED_MEMORY, Allowed, Sandbox, is_bytecode, is_installed, is_within
 
 # The run's Python code talks to the supervisor by signalling a process that cannot exist.
 _MAILBOX = 2**31 - 1
-JOINED, VETTED, NOT_VETTED = 1, 2, 3
+JOINED, VETTED, NOT_VETTED, APART = 1, 2, 3, 4
 
 _ANY_BIT = 2**64 - 1
 _TRAPS = [*map(Trap, ("connect", "bind", "sendmsg", "sendmmsg", "execve", "kill")), Trap("sendto", 4, _ANY_BIT)]
@@ -29,7 +30,10 @@ _MOST_EVENTS = 1000
 
 
 def tell(message: int) -> None:
-    """JOINED: this process is Python in the run. VETTED: this thread's next connections have been checked."""
+    """JOINED: this process is Python in the run. VETTED: this thread's next connections have been checked.
+
+    APART: this process, and all that it starts, is a trial.
+    """
     while True:
         with suppress(InterruptedError):
             return os.kill(_MAILBOX, message)
@@ -50,12 +54,34 @@ class Supervisor:
         self._events: set[tuple[str, ...]] = set()
         self.shared_memory: set[str] = set()  # what the run has made there, with no overlay to take it
         self._output = {os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2)}
+        self._roots = {os.getpid()}  # the processes below these are its to judge
+        self._for_trials: Supervisor | None = None  # it allows nothing, and takes the run itself for outside
+
+    def all_shared_memory(self) -> set[str]:
+        return self.shared_memory | (self._for_trials.shared_memory if self._for_trials else set())
+
+    def _has(self, pid: int) -> bool:
+        return not self._roots.isdisjoint(processes.lineage(pid))
+
+    def _set_apart(self, pid: int) -> None:
+        if self._for_trials is None:
+            sandbox = replace(self.sandbox, scratch=self.sandbox.trials, allowed=Allowed())
+            self._for_trials = Supervisor(sandbox, self.listener)
+            self._for_trials._roots, self._for_trials._output = set(), set()
+        self._for_trials._roots.add(pid)
+
+    def _judge_of(self, call: Call) -> Supervisor:
+        if (trials := self._for_trials) is None:
+            return self
+        trials._roots = {pid for pid in trials._roots if os.path.exists(f"/proc/{pid}")}
+        return trials if trials._roots and trials._has(processes.process_of(call.thread)) else self
 
     def answer_one(self) -> None:
         with suppress(OSError):  # the caller may be killed at any moment
             call = seccomp.receive(self.listener)
             try:
-                verdict = getattr(self, f"_{call.name}", self._write)(call)
+                judge = self._judge_of(call)
+                verdict = getattr(judge, f"_{call.name}", judge._write)(call)
             except (OSError, OverflowError, struct.error):  # it cannot be read, so it cannot be judged
                 verdict = errno.EPERM
             seccomp.respond(self.listener, call, verdict)
@@ -90,12 +116,15 @@ class Supervisor:
         if pid == _MAILBOX:
             if signal == JOINED:
                 self._joined.add(call.thread)
+            elif signal == APART:
+                if os.getpid() in self._roots:  # a trial's own trials are below it already
+                    self._set_apart(call.thread)
             else:
                 (self._vetted.add if signal == VETTED else self._vetted.discard)(call.thread)
             return 0
         if not signal or not pid or not os.path.exists(f"/proc/{abs(pid)}") or self._is_allowed_program(call):
             return None
-        if pid == -os.getpgrp() or (pid != -1 and os.getpid() in processes.lineage(abs(pid))):
+        if (pid == -os.getpgrp() and os.getpid() in self._roots) or (pid != -1 and self._has(abs(pid))):
             return None
         return self._refuse(call, "signal", f"process {pid}", errno.EPERM)
 
