@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import operator
 import re
 import struct
@@ -14,8 +16,10 @@ from torch_fake.engine.arguments import map_instances, tensors_in
 from torch_fake.engine.diagnostics.assumptions import FINITE, Assumptions
 from torch_fake.engine.diagnostics.errors import DataDependentOutputException, explain
 from torch_fake.engine.parts.contents import Origin
+from torch_fake.engine.unknowns.even_spread import Spread
 from torch_fake.engine.unknowns.exits import Exits, leave
 from torch_fake.engine.unknowns.non_finite import NON_FINITE, add_flags, examples, flags_of_number, spread
+from torch_fake.engine.unknowns.ranges import Range, combined, whole
 from torch_fake.patching.activation import this_thread
 
 # An unknown number as a plain float: a NaN with a payload that survives arithmetic and a cast to float16.
@@ -28,6 +32,7 @@ _ELEMENTWISE = {
     "add", "sub", "mul", "div", "truediv", "true_divide", "floordiv", "floor_divide", "mod", "remainder", "pow",
     "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "fill", "masked_fill", "clamp", "where",
 }  # fmt: skip
+_FILLS = {"full", "full_like", "new_full", "scalar_tensor"}
 _KINDS = {"bool": bool, "int": int, "float": float}
 _FROM_A_NUMBER = Origin("an unknown Python number")
 
@@ -79,9 +84,21 @@ def _arithmetic(function: Callable[[Any, Any], Any], *, reflected: bool = False)
         if is_settled and not self.special and flags_in(result):
             return result
         kind = type(result) if type(result) in (bool, int) else float
-        return UnknownNumber(kind, self.origin, spread(self.special | flags_in(other)))
+        number = UnknownNumber(kind, self.origin, spread(self.special | flags_in(other)))
+        if self.bounds is not None or function is operator.mod:
+            number.bounds = combined(function, *map(_bounds_of, (other, self) if reflected else (self, other)))
+        if self.stand_in is not None and (operand := getattr(other, "stand_in", other)) is not None:
+            with contextlib.suppress(ArithmeticError):
+                number.stand_in = function(operand, self.stand_in) if reflected else function(self.stand_in, operand)
+        return number
 
     return method
+
+
+def _bounds_of(number: Any) -> Range | None:
+    if isinstance(number, UnknownNumber):
+        return number.bounds
+    return Range(number, number) if type(number) in (bool, int, float) and number == number else None
 
 
 def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -99,7 +116,13 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
                 return answers.pop()
         if self.assumed is not None and not is_marked(other):
             return function(self.assumed, other)
-        return UnknownNumber(bool, self.origin)
+        truth = UnknownNumber(bool, self.origin)
+        if (gap := self.bounds and combined(operator.sub, self.bounds, _bounds_of(other))) is not None:
+            answers = {function(each, 0) for each in (gap.low, gap.high, min(max(gap.low, 0), gap.high))}
+            if len(answers) == 1:
+                return answers.pop()
+            truth.turns = math.ceil(gap.high - gap.low) + 1
+        return truth
 
     return method
 
@@ -115,13 +138,16 @@ class Unknown:
 class UnknownNumber(Unknown):
     """A proxy that passes `isinstance` as a bool, int or float. C code has to call `__float__` or the like."""
 
-    __slots__ = ("assumed", "kind", "origin", "special", "ways")
+    __slots__ = ("assumed", "bounds", "kind", "origin", "special", "stand_in", "turns", "ways")
 
     def __init__(self, kind: type | str = float, origin: str = COMPUTED, special: int = 0) -> None:
         self.kind: type = _KINDS[kind] if isinstance(kind, str) else kind
         self.origin, self.special = origin, special & NON_FINITE if self.kind is float else 0
         self.assumed: float | None = None
         self.ways: dict[Any, bool] | None = None  # that branches on it have taken
+        self.bounds: Range | None = None
+        self.stand_in: float | None = None  # for a count of choices, if those are spread evenly
+        self.turns = 0  # of a comparison: how often a loop can make it before the number has crossed its range
         if not Exits.any_made:  # each write to a class empties the interpreter's caches for it
             Exits.any_made = True
 
@@ -151,16 +177,21 @@ class UnknownNumber(Unknown):
         truth = assumptions.truth() if self.assumed is None else bool(self.assumed)
         if truth is None:
             self.ways = self.ways or {}
-            truth = assumptions.chosen_way(self.ways)
+            truth = assumptions.chosen_way(self.ways, self.turns)
         if truth is None:
             raise needs_value(self.origin, branch=True, assumptions=assumptions)
         return truth
 
     def __int__(self) -> int:
+        return self._whole(may_be_length=not (self.bounds and self.bounds.is_position))
+
+    def _whole(self, *, may_be_length: bool) -> int:
         if self.kind is bool:
             return int(bool(self))
         assumptions = current_assumptions()
         number = assumptions.number(whole=self.kind is int) if self.assumed is None else self.assumed
+        if number is None and (may_be_length or self.stand_in is not None):
+            number = assumptions.chosen_length(*(self.bounds or (0, math.inf))[:2], self.stand_in)
         if number is None:
             raise needs_value(self.origin, branch=False, assumptions=assumptions)
         if self.kind is int:
@@ -185,20 +216,36 @@ class UnknownNumber(Unknown):
 
     def __index__(self) -> int:
         operator.index(_sample(self))
-        return int(self)
+        return self._whole(may_be_length=True)
 
     def __hash__(self) -> int:
         if self.kind is not float:
-            return hash(int(self))
+            return hash(self._whole(may_be_length=False))
         number = float(self)  # a set or a dict tells it from other numbers without comparing
         self.assumed = number if number == number else None
         return object.__hash__(self) if self.assumed is None else hash(number)
 
     def __round__(self, digits: Any = None) -> Any:
-        return UnknownNumber(int if digits is None else self.kind, self.origin, self.special)
+        return self._rounded(round) if digits is None else UnknownNumber(self.kind, self.origin, self.special)
 
     def __trunc__(self) -> Any:
-        return UnknownNumber(int, self.origin)
+        return self._rounded(math.trunc)
+
+    def __floor__(self) -> Any:
+        return self._rounded(math.floor)
+
+    def __ceil__(self) -> Any:
+        return self._rounded(math.ceil)
+
+    def _rounded(self, function: Callable[[Any], int]) -> UnknownNumber:
+        number = UnknownNumber(int, self.origin)
+        if self.bounds is not None and self.bounds.is_finite:
+            number.bounds = self.bounds._replace(low=function(self.bounds.low), high=function(self.bounds.high))
+        else:
+            number.bounds = whole(self.bounds)
+        number.stand_in = None if self.stand_in is None else function(self.stand_in)
+        number.assumed = self.assumed if self.kind is int else None
+        return number
 
     def __abs__(self) -> Any:
         return UnknownNumber(float if self.kind is float else int, self.origin, spread(self.special))
@@ -235,7 +282,6 @@ class UnknownNumber(Unknown):
 
     tolist = conjugate = item
     real, imag = property(item), 0
-    __floor__ = __ceil__ = __trunc__
     __neg__ = __pos__ = __abs__
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -272,10 +318,17 @@ class UnknownNumber(Unknown):
             func(args[0], map_instances(cls, _plain, args[1]), _sample(args[2]))
             return make_unknown(args[0], special)
         is_elementwise = name in _ELEMENTWISE or (name[:1] in "ri" and name[1:] in _ELEMENTWISE)
-        args, kwargs = map_instances(cls, _sample if is_elementwise else _plain, (args, kwargs or {}))
+        numbers: list[UnknownNumber] = []
+        map_instances(cls, numbers.append, (args, kwargs))
+        is_open = any(each.assumed is None for each in numbers) and not current_assumptions().covers_line()
+        args, kwargs = map_instances(cls, _stand_in if is_elementwise else _plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if is_elementwise or special:
+        memo = getattr(getattr(result, "_contents", None), "memo", None) or {}
+        # A number that counts at its largest may fill the result, as in `torch.full`.
+        if is_elementwise or special or (is_open and name in _FILLS):
             make_unknown(result, spread(special))
+        if Spread in memo and all(each.stand_in is not None for each in numbers):
+            result._contents.memo = {Spread: memo[Spread]}
         return result
 
 
@@ -344,4 +397,8 @@ def make_unknown(result: Any, special: int = 0) -> None:
 
 
 def _plain(number: UnknownNumber) -> Any:
-    return MARK if number.kind is float else number.kind(number)
+    return MARK if number.kind is float else bool(number) if number.kind is bool else operator.index(number)
+
+
+def _stand_in(number: UnknownNumber) -> Any:
+    return _sample(number) if number.stand_in is None else number.stand_in

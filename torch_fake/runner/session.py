@@ -80,7 +80,9 @@ class Session:
         self._ending = threading.Lock()  # taken for good by the thread that ends the run
         self._started, self._folder = time.perf_counter(), os.getcwd()
         mode.assumptions.under_command = True
-        mode.assumptions.chooser = self.chooser = Chooser(self)
+        self.chooser = Chooser(self)
+        if not mode.assumptions.policy.strict:
+            self.chooser.take_over()
         assume_healthy(mode)
         mode.add_observer(AugmentationDraws())
 

@@ -17,8 +17,17 @@ if TYPE_CHECKING:
     from torch_fake.engine.tensors.tensor import FakeTensor
 
 
-def unknown_size(call: Call, low: int = 0, high: Size | None = None, source: FakeTensor | None = None) -> Size:
-    """A size from `low` to `high` that depends on the values of `source`: the user's assumption, or a new symbol."""
+def unknown_size(
+    call: Call,
+    low: int = 0,
+    high: Size | None = None,
+    source: FakeTensor | None = None,
+    spread: int | None = None,
+) -> Size:
+    """A size from `low` to `high` that depends on the values of `source`: an assumption, or a new symbol.
+
+    `spread` is the size if the choices of `topk` or `argmax` behind `source` are spread evenly.
+    """
     call.uncacheable = "size depends on data"
     if high is not None and size_key(high) == low:
         return low
@@ -26,7 +35,7 @@ def unknown_size(call: Call, low: int = 0, high: Size | None = None, source: Fak
     if (assumed := assumptions.size(most)) is not None:
         return assumed
     env = call.engine.shape_env_for_data()
-    if env is None and (chosen := assumptions.chosen_size(low, most)) is not None:
+    if env is None and (chosen := assumptions.chosen_size(low, most, spread)) is not None:
         return chosen
     if env is None or not env.allow_dynamic_output_shape_ops:
         raise _unknown_size_error(call, source, most)

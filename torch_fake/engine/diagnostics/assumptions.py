@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 import os
 import shlex
 import sys
@@ -86,9 +87,16 @@ class Policy:
 class Chooser(Protocol):
     """The command's answers for the running line, where no assumption gives one. It lists them in the summary."""
 
-    def way(self) -> bool: ...
+    def way(self, turns: int) -> bool:
+        """`turns` is for how many turns a loop on this test can go on, where that is known."""
 
     def size(self, least: int, most: int) -> int: ...
+
+    def spread(self, size: int) -> None:
+        """List a size that counts the choices of `topk` or `argmax`."""
+
+    def is_looking_up(self) -> bool:
+        """Whether a number is wanted to pick an item, as in `names[label]`, and not as a length."""
 
 
 class Assumptions:
@@ -100,7 +108,7 @@ class Assumptions:
     def __init__(self) -> None:
         self.given: list[Assumption] = []
         self.policy = Policy()
-        self.chooser: Chooser | None = None
+        self.chooser: Chooser | None = None  # none where the policy is strict
         self.under_command = False  # remedies name the flag, not the method
         self.healthy = False  # reading unknown data gives unknown numbers, which are taken to be finite
         self.has_written_nan = False  # for an unknown number, into JSON or YAML
@@ -118,20 +126,31 @@ class Assumptions:
         value = self._answer(lambda value: type(value) is bool or (type(value) is int and value in (0, 1)))
         return None if value is None else bool(value)
 
-    def chosen_way(self, earlier: dict[Line, bool]) -> bool | None:
+    def chosen_way(self, earlier: dict[Line, bool], turns: int = 0) -> bool | None:
         """For a branch that no assumption settles. `earlier` belongs to the value, so that all its tests agree."""
-        if self.policy.strict or self.chooser is None:
+        if self.chooser is None:
             return None
         if earlier and user_line() not in earlier:
             return next(iter(earlier.values()))
-        way = earlier[user_line()] = self.chooser.way()
+        way = earlier[user_line()] = self.chooser.way(turns)
         return way
 
-    def chosen_size(self, least: int, most: int | None) -> int | None:
-        """For a size that no assumption settles."""
-        if self.policy.strict or self.chooser is None or most is None:
+    def chosen_size(self, least: int, most: int | None, spread: int | None = None) -> int | None:
+        """For a size that no assumption settles: what an even spread gives, or else its largest."""
+        if self.chooser is None:
             return None
-        return self.chooser.size(least, most)
+        if spread is not None:
+            self.chooser.spread(spread)
+            return spread
+        return None if most is None else self.chooser.size(least, most)
+
+    def chosen_length(self, low: float, high: float, spread: float | None) -> int | None:
+        """For a number in this range that must become a whole one."""
+        if spread is not None:
+            return self.chosen_size(0, None, int(spread))
+        if self.chooser is None or not 0 <= high < math.inf or self.chooser.is_looking_up():
+            return None
+        return self.chosen_size(int(max(low, 0)), int(high))
 
     def number(self, *, whole: bool = False) -> int | float | None:
         """What a single number is."""

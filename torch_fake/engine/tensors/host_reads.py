@@ -18,7 +18,9 @@ from torch_fake.engine.diagnostics.frames import user_line
 from torch_fake.engine.parts.devices import CPU, META
 from torch_fake.engine.parts.values import MAX_ELEMENTS, Operand, is_small, known_value, literal
 from torch_fake.engine.unknown_numbers import MARK, UnknownNumber, current_assumptions, needs_value
+from torch_fake.engine.unknowns.even_spread import Stage, spread_answer
 from torch_fake.engine.unknowns.non_finite import flags_of
+from torch_fake.engine.unknowns.ranges import range_of
 from torch_fake.engine.unknowns.shared_memory import shared_memory_of, watch_if_shared
 
 if TYPE_CHECKING:
@@ -64,7 +66,7 @@ def assumed_scalar(fake: FakeTensor) -> Any:
     if value is None and kind is not bool:
         value = assumptions.number(whole=kind is int)
     if value is None and purpose is UnknownNumber:
-        _purpose.answer = UnknownNumber(kind, _describe_read(fake), flags_of(fake))
+        _purpose.answer = _unknown_list(fake, ())
         return MARK if kind is float else kind(0)
     return None if value is None else kind(value)
 
@@ -152,13 +154,24 @@ def tolist(fake: Any) -> Any:
         raise unknown_value_error(fake)
     _require_small(fake)
     if real is None:
-        return _unknown_list(fake.shape, _kind(fake), _describe_read(fake), flags_of(fake))
+        return _unknown_list(fake, fake.shape)
     with real_kernels(), DisableTorchFunction():
         return real.tolist()
 
 
-def _unknown_list(shape: Sequence[int], *number: Any) -> Any:
-    return [_unknown_list(shape[1:], *number) for _ in range(shape[0])] if shape else UnknownNumber(*number)
+def _unknown_list(fake: FakeTensor, shape: Sequence[int]) -> Any:
+    """With no shape, its one number."""
+    kind, origin, special = _kind(fake), _describe_read(fake), flags_of(fake)
+    bounds = None if kind is bool or fake._meta.engine.assumptions.chooser is None else range_of(fake)
+
+    def build(shape: Sequence[int], stand_ins: Any) -> Any:
+        if shape:
+            return [build(shape[1:], stand_ins and stand_ins[at]) for at in range(shape[0])]
+        number = UnknownNumber(kind, origin, special)
+        number.bounds, number.stand_in = bounds, stand_ins
+        return number
+
+    return build(shape, spread_answer(fake, Stage.COUNTS, lambda real: real.reshape(shape).tolist()))
 
 
 def numpy(fake: Any, force: bool) -> Any:
@@ -197,6 +210,7 @@ def _array_of_unknown(fake: FakeTensor) -> Any:
         dtype = torch.empty(0, dtype=fake.dtype, device=CPU).numpy().dtype
     array = UnknownArray(tuple(fake.shape), dtype, _describe_read(fake), flags_of(fake))
     array.memory.tensors.append(fake._contents)
+    array.stand_in = spread_answer(fake, Stage.COUNTS, Tensor.numpy)
     return array
 
 

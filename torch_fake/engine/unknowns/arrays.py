@@ -49,6 +49,7 @@ _PRINTS_VALUES = {"array2string", "array_repr", "array_str"}
 _WRITES_IN_PLACE = {"put", "place", "putmask", "put_along_axis", "fill_diagonal", "copyto"}
 _AT_POLE = {"log", "log2", "log10", "reciprocal", "divide", "floor_divide", "remainder"}
 _NEED_VARIETY = ("numpy.linalg", "scipy")  # to these, a matrix of ones is singular and a sample of ones is constant
+_ADDS_COUNTS = {"sum", "cumsum", "add", "subtract", "multiply", "max", "astype", "concatenate"}
 _TAKES_SIZES_SECOND = {"repeat", "delete", "split", "array_split", "tile"}
 # Attributes of an array, by what they do.
 _METADATA = {"shape", "dtype", "ndim", "size", "itemsize", "nbytes", "device"}
@@ -189,6 +190,10 @@ def _apply(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str,
         if is_settled:
             current_assumptions().note(FINITE)
     placeholder = _varied if str(getattr(function, "__module__", "")).startswith(_NEED_VARIETY) else _ones
+    if name in _ADDS_COUNTS and targets is None and unknowns and all(each.stand_in is not None for each in unknowns):
+        args, kwargs = map_instances(Unknown, lambda each: each.stand_in, (args, kwargs))
+        counts = function(*args, **kwargs)
+        return _with_stand_in(as_unknown(counts, origin, special), counts)
     args, kwargs = map_instances(Unknown, placeholder, (args, kwargs))
     with np.errstate(all="ignore"):
         result = result_like(name, function, args, kwargs)
@@ -282,6 +287,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
     """A proxy that passes `isinstance(x, ndarray)` and takes no memory. C code has to call `__array__`."""
 
     marked: Any = None  # the program's own array, where this stands for one that holds marked NaNs
+    stand_in: Any = None  # for counts of choices, if those are spread evenly
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, origin: str = COMPUTED, special: int = 0) -> None:
         self.ones, self.origin = np.broadcast_to(np.ones((), dtype), shape), origin
@@ -311,6 +317,11 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
         if self.size > MOST_COMPUTED and (value := current_assumptions().number()) is not None:
             return np.broadcast_to(np.array(value).astype(self.dtype).astype(wanted), self.shape)
         is_followed = not self.size or leave(self.origin, self.special, may_follow=may_follow)
+        if dtype is None and wanted.kind in "biu" and _is_index():
+            is_mask = wanted.kind == "b"
+            return (
+                _with_assumed_count("indexing with a mask", self, self.origin) if is_mask else self.placeholders(wanted)
+            )
         needs_floats = wanted.kind not in "fc" and dtype is None and not is_followed  # to carry the NaN payload
         return self.placeholders(float if needs_floats else wanted)
 
@@ -370,10 +381,12 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Any:
         """Index an array of zero-byte elements, since advanced indexing makes a copy."""
-        return self._part(np.empty(self.shape, [])[map_instances(Unknown, _any_index, index)], self.dtype)
+        part = self._part(np.empty(self.shape, [])[map_instances(Unknown, _any_index, index)], self.dtype)
+        return part if self.stand_in is None or holds_unknown(index) else _with_stand_in(part, self.stand_in[index])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """The array stays unknown, and gains the written value's flags for infinity and NaN."""
+        self.stand_in = None
         self.memory.special |= (flags := _flags(value))
         for contents in self.memory.tensors:
             contents.forget(_FROM_AN_ARRAY)
@@ -413,7 +426,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
         require_computable("tolist", self)
         if self.ndim > 1:
             return [part.tolist() for part in self]
-        return [self._number() for _ in range(self.size)] if self.ndim else self._number()
+        return list(self) if self.ndim else self._number()
 
     def __contains__(self, value: object) -> bool:
         return bool(UnknownNumber(bool, self.origin))
@@ -438,6 +451,18 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec) if self.ndim else format(self.item(), spec)
+
+
+def _is_index() -> bool:
+    """Of a true array, which asks for the bare values, and takes no floats."""
+    chooser = current_assumptions().chooser
+    return chooser is not None and chooser.is_looking_up()
+
+
+def _with_stand_in(unknown: Any, value: Any) -> Any:
+    if isinstance(unknown, Unknown):
+        unknown.stand_in = value if isinstance(unknown, UnknownArray) else value.item()  # type: ignore[attr-defined]
+    return unknown
 
 
 def _any_index(index: Any) -> Any:

@@ -21,6 +21,8 @@ from torch_fake.engine.parts.metadata import Size, hint_of, intern, size_key
 from torch_fake.engine.parts.values import ValueLost, is_small, known_value
 from torch_fake.engine.tensors.creation import contiguous_strides, known_fake, unknown_fake
 from torch_fake.engine.tensors.tensor import FakeTensor, restride
+from torch_fake.engine.unknowns.even_spread import Stage, spread_answer
+from torch_fake.engine.unknowns.ranges import range_of
 from torch_fake.rules.common.outputs import require_distinct_elements
 from torch_fake.symbolic.unbacked import remembered, unknown_size
 
@@ -76,7 +78,14 @@ def _count_nonzero(call: Call, tensor: FakeTensor) -> Size:
             return int(real.count_nonzero())
     if (fill := _fill_value(tensor)) is not None:
         return numel if fill else 0
-    return remembered(tensor, "nonzero", lambda: unknown_size(call, 0, numel, tensor), ordered=False)
+    spread = spread_answer(tensor, Stage.MASK, lambda real: int(real.count_nonzero()))
+    return remembered(tensor, "nonzero", lambda: unknown_size(call, 0, numel, tensor, spread), ordered=False)
+
+
+def _highest(tensor: FakeTensor) -> int | None:
+    """The most that an unknown element can be."""
+    bounds = range_of(tensor)
+    return None if bounds is None or bounds.high == math.inf else int(bounds.high)
 
 
 @handler(aten.nonzero.default, reason=REASON)
@@ -107,6 +116,10 @@ def _miniature(tensor: FakeTensor) -> Tensor:
         return torch.zeros([0 if size_key(size) == 0 else 1 for size in tensor.shape], dtype=tensor.dtype)
 
 
+def _count_unique(call: Call, real: Tensor, dim: int | None) -> int:
+    return call.func(real, *call.args[1:], **call.kwargs)[0].shape[dim or 0]
+
+
 def _unknown_unique(call: Call, tensor: FakeTensor, dim: int | None) -> list[FakeTensor]:
     _, *examples = _run_real(call, _miniature)
     shape, available = list(tensor.shape), tensor._meta.numel if dim is None else tensor.shape[dim]
@@ -115,7 +128,8 @@ def _unknown_unique(call: Call, tensor: FakeTensor, dim: int | None) -> list[Fak
         count = 1
     else:
         question = ("unique", "consecutive" in call.op.name, dim if dim is None else dim % len(shape))
-        count = remembered(tensor, question, lambda: unknown_size(call, least, available, tensor))
+        spread = spread_answer(tensor, Stage.INDICES, lambda real: _count_unique(call, real, dim))
+        count = remembered(tensor, question, lambda: unknown_size(call, least, available, tensor, spread))
     if dim is None:
         values = _unknown(call, (count,), tensor.dtype)
     else:
@@ -138,7 +152,9 @@ def bincount(call: Call, tensor: FakeTensor, weights: FakeTensor | None = None, 
     real = _readable(tensor)
     if real is None:
         least = max(_least_count(tensor._meta.numel), minlength if type(minlength) is int else 0)
-        bins = remembered(tensor, ("bincount", least), lambda: unknown_size(call, least, None, tensor))
+        most = None if (highest := _highest(tensor)) is None else max(highest + 1, least)
+        spread = spread_answer(tensor, Stage.INDICES, lambda real: len(real.bincount(minlength=least)))
+        bins = remembered(tensor, ("bincount", least), lambda: unknown_size(call, least, most, tensor, spread))
         return _unknown(call, (bins if type(minlength) is int else torch.sym_max(bins, minlength),), dtype)
     with real_kernels(), DisableTorchFunction():
         lowest, highest = map(int, real.aminmax()) if real.numel() else (0, -1)
@@ -164,7 +180,9 @@ def repeat_interleave(call: Call, repeats: FakeTensor, **kwargs: Any) -> FakeTen
     elif (fill := _fill_value(repeats)) is not None:
         lowest, total = fill, fill * repeats._meta.numel
     else:
-        lowest, total = 0, remembered(repeats, "sum", lambda: unknown_size(call, 0, None, repeats))
+        most = None if (highest := _highest(repeats)) is None else highest * repeats._meta.numel
+        spread = spread_answer(repeats, Stage.COUNTS, lambda real: int(real.sum()))
+        lowest, total = 0, remembered(repeats, "sum", lambda: unknown_size(call, 0, most, repeats, spread))
     if lowest < 0:
         raise RuntimeError("repeats can not be negative")
     if real is not None and is_small(total):

@@ -1,5 +1,6 @@
 """Ops that hand a tensor's values to Python."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch_fake.engine.parts.values import known_value
 from torch_fake.engine.tensors.host_reads import assumed_scalar, is_branch, unknown_value_error
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber
+from torch_fake.engine.unknowns.even_spread import Stage, spread_answer
+from torch_fake.engine.unknowns.ranges import range_of
 from torch_fake.symbolic.unbacked import number_from_sizes, remembered, unknown_number
 
 aten = torch.ops.aten
@@ -33,9 +36,14 @@ def read_scalar(call: Call, tensor: FakeTensor) -> Any:
 
 def _chosen(tensor: FakeTensor) -> Any:
     assumptions = tensor._meta.engine.assumptions
-    if assumptions.policy.strict or not is_branch(tensor):
+    if assumptions.chooser is None:
         return None
-    return assumptions.chosen_way(remembered(tensor, "ways", dict))
+    if is_branch(tensor):
+        return assumptions.chosen_way(remembered(tensor, "ways", dict))
+    if tensor.is_floating_point() or tensor.is_complex():
+        return None
+    low, high, _ = range_of(tensor) or (0, math.inf, False)
+    return assumptions.chosen_length(low, high, spread_answer(tensor, Stage.COUNTS, int))
 
 
 @handler(aten.equal, reason="reads a value", observed=False)

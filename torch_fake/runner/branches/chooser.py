@@ -11,6 +11,8 @@ from torch_fake import package
 from torch_fake.cuda.allocator import CachingAllocator
 from torch_fake.engine.diagnostics.assumptions import brief
 from torch_fake.engine.diagnostics.frames import Line, is_user_file, user_line
+from torch_fake.engine.unknowns.even_spread import EvenSpread
+from torch_fake.engine.unknowns.ranges import RangeTracker
 from torch_fake.runner.branches import records
 from torch_fake.runner.branches.control_flow import Fork, fork_after, graph_of, is_subscript
 from torch_fake.runner.branches.preference import Loop, Preference, loop_at, preference_at
@@ -32,6 +34,7 @@ class _Site:
     preference: Preference
     turns: int = 0
     steps: int = 0  # at its last turn
+    bound: int = 0  # on its turns, by the range of the number that it tests
     has_ended_loop: bool = False
 
 
@@ -56,12 +59,18 @@ class Chooser:
     def _trial(self) -> str:
         return self._session.sandbox.trial
 
-    def way(self, *, is_bounded: bool = False) -> bool:
+    def take_over(self) -> None:
+        mode = self._session.mode
+        mode.assumptions.chooser = self
+        mode.add_observer(RangeTracker())
+        mode.add_observer(EvenSpread())
+
+    def way(self, turns: int) -> bool:
         frame, line = _asking_frame(), user_line()
         key, fork = (line, frame.f_code, frame.f_lasti), fork_after(frame)
         if (site := self._sites.get(key)) is None:
             site = self._sites[key] = self._first_meeting(line, frame, fork)
-        return bool(site.choice.value) != (not is_bounded and self._must_end_loop(site, frame, fork))
+        return bool(site.choice.value) != self._must_end_loop(site, frame, fork, turns)
 
     def size(self, least: int, most: int) -> int:
         if not self._trial and not any(kind == LARGEST for kind, _ in self._sizes):
@@ -69,8 +78,8 @@ class Chooser:
         self._list_size(LARGEST, most)
         return min(max(least, 1), most) if self._takes_smallest else most
 
-    def length(self, least: int, most: int) -> int | None:
-        return None if is_subscript(_asking_frame()) else self.size(least, most)
+    def is_looking_up(self) -> bool:
+        return is_subscript(_asking_frame())
 
     def spread(self, size: int) -> None:
         self._list_size(SPREAD, size)
@@ -136,15 +145,17 @@ class Chooser:
             return False
         return self._preview.ending in _HOW_WELL or self._preview.steps > self._session.steps.progress
 
-    def _must_end_loop(self, site: _Site, frame: FrameType, fork: Fork | None) -> bool:
+    def _must_end_loop(self, site: _Site, frame: FrameType, fork: Fork | None, bound: int) -> bool:
         counter = self._session.steps
         steps, site.steps = site.steps, counter.progress
         if site.preference.other_fails or (counter.limit is not None and site.steps > steps):  # --steps will end it
             return False
         site.turns += 1
         if site.preference.other_leaves_loop and fork is not None:
-            turns = site.turns in _TURNS.values() and _TURNS.get(self._loop_at(fork.frame, fork.jump))  # type: ignore[arg-type]
-            if ends := site.turns == turns:
+            site.bound = max(site.bound, bound)
+            least = max(_TURNS[Loop.NOTHING], site.bound)
+            limits = {Loop.NOTHING: least, Loop.PERHAPS: max(_TURNS[Loop.PERHAPS], least)}
+            if ends := site.turns in limits.values() and site.turns == limits.get(self._loop_at(fork.frame, fork.jump)):  # type: ignore[arg-type]
                 self._note_end(site)
                 site.turns = 0
             return ends

@@ -13,6 +13,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _KEEPS_TRUTH = {"TO_BOOL", "COPY", "DUP_TOP", "NOP", "NOT_TAKEN", "EXTENDED_ARG"}
 _LOADS_NAME = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOADS_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _INSTRUCTIONS_PER_INDEX = 4
 RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 RAISES = {"RAISE_VARARGS", "RERAISE"}
@@ -115,10 +116,15 @@ def fork_after(frame: FrameType | None) -> Fork | None:
 
 
 def is_subscript(frame: FrameType) -> bool:
-    """Whether the frame is looking up an item, as in `names[label]`, and not taking a slice."""
+    """Whether the frame is looking up an item, as in `names[label]`, and not a slice whose bounds vary."""
     graph = graph_of(frame.f_code)
     at = graph.number_of(frame.f_lasti)
     if not graph.name(at).endswith("_SUBSCR") and graph.instructions[at].argrepr != "[]":
         return False
-    operands = 1 if graph.name(at - 1) != "BUILD_TUPLE" else _INSTRUCTIONS_PER_INDEX * graph.instructions[at - 1].argval
-    return not any(graph.name(each) == "BUILD_SLICE" for each in range(max(at - operands, 0), at))
+    items = graph.instructions[at - 1].argval if graph.name(at - 1) == "BUILD_TUPLE" else 0
+    slices = [
+        each
+        for each in range(max(at - 1 - items * _INSTRUCTIONS_PER_INDEX, 2), at)
+        if graph.name(each) == "BUILD_SLICE"
+    ]
+    return all(graph.name(each - back) in _LOADS_CONSTANT for each in slices for back in (1, 2))
