@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_fake.engine.diagnostics.assumptions import FINITE
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, explain
 from torch_fake.engine.tensors.tensor import FakeTensor
-from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions
+from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, make_unknown
 from torch_fake.engine.values.transfers import keeping_values
 from torch_fake.integrations.common.fused_updates import fused_update
 from torch_fake.patching import Scope, patch, ways
@@ -23,6 +23,7 @@ from torch_fake.patching.versions import Support
 
 SUPPORT = Support("deepspeed", oldest="0.20", tested="0.20")
 
+_BUILDS = "it would build an extension that reads real memory"
 _AVX512_BLOCK = 128  # the elements that the widest loop of the CPU's Adam takes at once
 
 
@@ -73,10 +74,17 @@ _EXTENSIONS: dict[str, dict[str, Any]] = {
 }
 
 
+class _NoFastFiles(UnsupportedOperatorException):
+    """Checkpoints then use ordinary files."""
+
+    loses_work = False
+
+
 def _refusal(name: str) -> UnsupportedOperatorException:
     problem = f"DeepSpeed's extension {name} needs real memory, which fake tensors do not have."
     remedy = "Turn off the option of DeepSpeed's config that uses it, for this run."
-    return UnsupportedOperatorException(explain(problem, f"These have stand-ins: {', '.join(_EXTENSIONS)}", remedy))
+    kind = _NoFastFiles if name in ("async_io", "pin_memory") else UnsupportedOperatorException
+    return kind(explain(problem, f"These have stand-ins: {', '.join(_EXTENSIONS)}", remedy))
 
 
 class _Extension(SimpleNamespace):
@@ -86,11 +94,50 @@ class _Extension(SimpleNamespace):
         raise _refusal(f"{self.__name__}.{function}")
 
 
-@patch("deepspeed.ops.op_builder.builder:OpBuilder", "load", why="it would build an extension that reads real memory")
+@patch("deepspeed.ops.op_builder.builder:OpBuilder", "load", why=_BUILDS)
 def _load(original: Any, builder: Any, verbose: bool = False) -> Any:
     if builder.name not in _EXTENSIONS:
         raise _refusal(builder.name)
     return _Extension(__name__=builder.name, **_EXTENSIONS[builder.name])
+
+
+class _SwapHandle:
+    """For offload to NVMe. It writes nothing, and what it reads is unknown."""
+
+    def __init__(self, **options: Any) -> None:
+        self._pending = 0
+        mode: Any = this_thread.engine
+        mode.notes.add("DeepSpeed swaps tensors to NVMe. The time and the disk space of that are left out.")
+
+    def async_pread(self, buffer: Tensor, path: str, offset: int) -> int:
+        make_unknown(buffer)
+        self._pending += 1
+        return 0
+
+    def async_pwrite(self, buffer: Tensor, path: str, offset: int) -> int:
+        self._pending += 1
+        return 0
+
+    def wait(self) -> int:
+        done, self._pending = self._pending, 0
+        return done
+
+    def new_cpu_locked_tensor(self, count: int, like: Tensor) -> Tensor:
+        return torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=True)
+
+    def free_cpu_locked_tensor(self, tensor: Tensor) -> bool:
+        return True
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+
+def _swap_builder(original: Any) -> Any:
+    return SimpleNamespace(load=lambda verbose=False: _Extension(__name__="async_io", aio_handle=_SwapHandle))
+
+
+for _swapper in "partitioned_param", "partitioned_optimizer", "pipelined_optimizer":
+    patch(f"deepspeed.runtime.swap_tensor.{_swapper}_swapper", "AsyncIOBuilder", why=_BUILDS)(_swap_builder)
 
 
 # After an overflow DeepSpeed skips the update. Training is taken to be healthy, on the other ranks too.
