@@ -120,6 +120,7 @@ def test_its_global_tables_keep_no_fakes():
     )
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_other_native_calls_are_refused():
     with FakeTensorMode(gpu="a100"), pytest.raises(UnsupportedOperatorException, match="bitsandbytes function"):
         bnb.functional.igemm(gpu(64, 64, dtype=torch.int8), gpu(64, 64, dtype=torch.int8))

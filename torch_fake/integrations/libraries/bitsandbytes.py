@@ -28,6 +28,7 @@ from torch_fake.engine.inference.outcomes import Call
 from torch_fake.engine.operators import check, handler, rule
 from torch_fake.engine.parts.metadata import Size
 from torch_fake.engine.queries import is_fake, maybe_get_fake_mode
+from torch_fake.integrations.common.categories import count_as
 from torch_fake.integrations.common.native_kernels import refusal
 from torch_fake.patching import patch, ways
 from torch_fake.patching.activation import this_thread
@@ -67,6 +68,13 @@ def _contiguous_input(call: OpCall, memory: Scratch) -> None:
 
 _ONE_PASS = Cost("pointwise", bytes=_each_tensor_once, scratch=_contiguous_input)
 define(_ops("quantize_4bit dequantize_4bit quantize_blockwise dequantize_blockwise"), _ONE_PASS)
+
+
+@patch(f"{_FUNCTIONAL}:QuantState", "__init__", why="the report would take a weight's scales for activations")
+def _with_scales(original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+    original(state, *args, **kwargs)
+    count_as("parameters", [state.absmax])
+
 
 # 4-bit products
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torch_fake.engine.diagnostics.assumptions import FINITE
@@ -16,6 +18,7 @@ from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, e
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, current_assumptions, make_unknown
 from torch_fake.engine.values.transfers import keeping_values
+from torch_fake.integrations.common.categories import count_as
 from torch_fake.integrations.common.fused_updates import fused_update
 from torch_fake.patching import Scope, patch, ways
 from torch_fake.patching.activation import this_thread
@@ -23,6 +26,9 @@ from torch_fake.patching.versions import Support
 
 SUPPORT = Support("deepspeed", oldest="0.20", tested="0.20")
 
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_STAGES_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_STAGE_3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _BUILDS = "it would build an extension that reads real memory"
 _AVX512_BLOCK = 128  # the elements that the widest loop of the CPU's Adam takes at once
 
@@ -145,10 +151,12 @@ _if_healthy = functools.partial(patch, scope=Scope.RUN, why="it branches on whet
 _is_voting = ContextVar("is_voting", default=False)
 
 
-@_if_healthy("deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer", "has_overflow")
-@_if_healthy("deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3", "has_overflow")
+@patch(_ENGINE, "_checkpoint_tag_validation", scope=Scope.RUN, why="it branches on the other ranks' tags")
+@_if_healthy(_STAGES_1_AND_2, "has_overflow")
+@_if_healthy(_STAGE_3, "has_overflow")
 @_if_healthy("deepspeed.runtime.utils:CheckOverflow", "has_overflow", "check_using_norm")
 def _vote(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The other ranks answer as this one does, so the largest and the smallest answer are its own."""
     before = _is_voting.set(True)
     try:
         return original(*args, **kwargs)
@@ -160,8 +168,8 @@ def _vote(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _all_reduce(original: Any, backend: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not _is_voting.get() or not isinstance(tensor, FakeTensor):
         return original(backend, tensor, *args, **kwargs)
-    current_assumptions().note(FINITE)
     if tensor.constant is None:
+        current_assumptions().note(FINITE)
         tensor.zero_()
     with keeping_values([tensor]):
         return original(backend, tensor, *args, **kwargs)
@@ -178,10 +186,35 @@ def _is_invalid_norm(original: Any, norm: Any) -> bool:
     return False
 
 
-@_if_healthy("deepspeed.runtime.utils", "has_inf_or_nan", way=ways.everywhere)
-def _has_inf_or_nan(original: Any, gradient: Tensor) -> Tensor:
-    found = original(gradient)
-    if isinstance(found, FakeTensor) and found.constant is None:
-        current_assumptions().note(FINITE)
-        found.zero_()
-    return found
+@_if_healthy("deepspeed.runtime.utils", "combine_grad_norm_groups", way=ways.everywhere)
+def _combine_norms(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """It puts an infinity in place of an invalid norm, which would be taken to reach every weight."""
+    norm = original(*args, **kwargs)
+    if isinstance(norm, FakeTensor) and norm.constant is None:
+        norm._contents.special = norm._contents.added = 0
+    return norm
+
+
+@patch(_ENGINE, "_get_mp_rank_zero_checkpoint_names", scope=Scope.RUN, why="only this rank has saved its partition")
+def _partition_files(original: Any, engine: Any, *args: Any, **kwargs: Any) -> list[str]:
+    paths, group = original(engine, *args, **kwargs), engine.optimizer.dp_process_group
+    if len(paths) != dist.get_world_size(group):
+        return paths
+    own = paths[dist.get_rank(group)]
+    return [own] * len(paths) if list(filter(os.path.exists, paths)) == [own] else paths
+
+
+_UNCLAIMED = "the report would not know what ZeRO's partitions hold"
+
+
+@patch(_STAGES_1_AND_2, "independent_gradient_partition_epilogue", why=_UNCLAIMED)
+def _after_backward(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    count_as("gradients", optimizer.averaged_gradients.values())
+
+
+@patch(_STAGE_3, "__init__", why=_UNCLAIMED)
+def _partitioned(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    count_as("parameters", [optimizer.fp16_partitioned_groups_flat, optimizer.fp32_partitioned_groups_flat])
+    count_as("gradients", optimizer.grad_partitions_flat_buffers.values())
