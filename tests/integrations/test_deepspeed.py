@@ -19,20 +19,20 @@ JOBS = {
     "stage 2": ("AdamW", {"stage": 2}, 2 + (2 + 12) / RANKS),
     "stage 3": ("AdamW", {"stage": 3, "sub_group_size": 2**20}, (2 + 2 + 12) / RANKS),
     "Lion": ("Lion", {"stage": 2}, 2 + (2 + 8) / RANKS),
-    "offload": ("AdamW", {"stage": 2, "offload_optimizer": CPU}, 2),
+    "offload": ("AdamW", {"stage": 2, "offload_optimizer": CPU}, 2 + 2 / 8),  # and one layer's gradient
     "NVMe": ("AdamW", {"stage": 3, "offload_optimizer": NVME, "offload_param": NVME}, 0),
 }
 SCRIPT = f"""
-import gc, json, deepspeed, torch
-WIDTH, LAYERS, found = 4096, 2, {{}}
+import gc, json, os, deepspeed, torch
+os.environ.update(CUBLAS_WORKSPACE_CONFIG=":16:8", CUBLASLT_WORKSPACE_SIZE="0")
+WIDTH, LAYERS, found = 2048, 8, {{}}
 deepspeed.init_distributed()
-warm = torch.ones(8, 8, device="cuda", requires_grad=True)
-(warm @ warm).sum().backward()  # cuBLAS's workspaces
+gc.freeze()  # DeepSpeed collects often
 
 def train(optimizer, zero):
     config = dict(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=2, gradient_clipping=zero["stage"],
                   fp16=dict(enabled=True), optimizer=dict(type=optimizer, params=dict(lr=0.1)),
-                  zero_optimization=dict(reduce_bucket_size=2**18, **zero))
+                  zero_optimization=dict(reduce_bucket_size=2**16, **zero))
     before = torch.cuda.memory_allocated()
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
