@@ -56,10 +56,12 @@ def test_a_tensor_follows_later_writes():
     assert torch.equal(materialize(fake.add_(1)), before + 1) and is_fake(fake)
 
 
-def test_a_late_part_is_exact_on_request():
+def test_a_late_part_is_exact_on_request(monkeypatch):
+    monkeypatch.setattr("torch_fake.deferred.exactness._ALL_DRAWS", (1000, 8))
+
     def build():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(4200, 4200), nn.Linear(3, 3))
+        return nn.Sequential(nn.Linear(420, 420), nn.Linear(3, 3))
 
     eager = build()[1].weight
     for exact in True, None:
@@ -71,8 +73,10 @@ def test_a_late_part_is_exact_on_request():
 def test_rows_of_a_huge_tensor_take_only_their_memory():
     with deferred():
         rows = (torch.randn(2**20, 2**18) * 0.02).to(torch.bfloat16)[5000:5008]
+        constant = (torch.ones(2**20, 2**18) * 3)[77]
 
     def check():
+        assert materialize(constant).unique().tolist() == [3]
         assert materialize(rows).float().std() == pytest.approx(0.02, rel=0.01)
 
     within_caps(check, mebibytes=128)
@@ -112,6 +116,15 @@ def test_shards_do_not_depend_on_the_number_of_ranks():
 def test_draws_after_sharding_differ_between_shards_and_not_between_replicas(init):
     first, second, replica = (shard(rank, 4, (40, 40), init=init, mesh_shape=(2, 2)) for rank in range(3))
     assert torch.equal(first, replica) and (first == second).sum() == 0 and first.std() > 0.25
+
+
+def test_shards_drawn_after_the_mode_has_exited_differ():
+    def drawn(rank):
+        model = sharded(rank, 2, (8, 8))
+        nn.init.normal_(model.weight._local_tensor.data)
+        return materialize(model, "cpu").weight.to_local()
+
+    assert (drawn(0) == drawn(1)).sum() == 0
 
 
 def test_a_shard_of_a_huge_layer_takes_only_its_memory():

@@ -108,7 +108,9 @@ def through_numpy():
     before = torch.from_numpy(array) + torch.rand(4)
     array += 1
     table.numpy()[1] = 7
-    return holder(before=before, after=torch.from_numpy(array) * 2, table=table)
+    row = torch.from_numpy(array)[2:] * 3
+    torch.from_numpy(array)[1:].normal_()
+    return holder(before=before, row=row, after=torch.tensor(array * 2), table=table)
 
 
 def resized():
@@ -212,10 +214,11 @@ def test_classes_attributes_and_hooks_are_kept():
     with FakeTensorMode(deferred_init=True):
         model = nn.Linear(2, 2)
         model.bias, model.tables = Tagged(torch.zeros(2)), {"a": [(torch.arange(3), 1)]}
-        model.weight.no_decay = True
+        model.weight.no_decay, model.weight.scale = True, torch.ones(1)
         model.bias.register_hook(lambda grad: grad * 5)
     materialize(model)(torch.ones(2)).sum().backward()
     assert type(model.bias) is Tagged and model.weight.no_decay and model.bias.grad.tolist() == [5, 5]
+    assert not is_fake(model.weight.scale)
     assert not is_fake(table := model.tables["a"][0][0]) and table.tolist() == [0, 1, 2]
 
 
@@ -263,6 +266,11 @@ def test_initialising_after_the_mode_has_exited():
         each.reset_parameters()
         nn.init.trunc_normal_(each.weight, a=-1, b=1)
     torch.testing.assert_close(materialize(model).state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_a_literal_too_large_to_be_a_known_value(monkeypatch):
+    monkeypatch.setattr("torch_fake.engine.parts.values.MAX_ELEMENTS", 4)
+    assert_as_eager(lambda: nn.Embedding.from_pretrained(torch.tensor([[1.0, 2, 3], [4, 5, 6]])))
 
 
 def test_a_custom_operator_that_draws():

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from torch_fake._torch.classes import make_subclass, wrapped_by
 from torch_fake._torch.dispatcher import DisableTorchFunction
-from torch_fake._torch.generators import set_state
 from torch_fake._torch.tensors import raw_storage
-from torch_fake.deferred import replay, shards
+from torch_fake.deferred import exactness, replay, shards
 from torch_fake.deferred.slicing import Slice, is_exact
 from torch_fake.deferred.steps import History, Region, Span
+from torch_fake.deferred.streams import Streams
 from torch_fake.deferred.tape import Tape, now, region_of
 from torch_fake.engine.diagnostics.errors import UnsupportedFakeTensorException, describe_type, explain
 from torch_fake.engine.parts.devices import META, as_device
@@ -27,8 +27,6 @@ from torch_fake.patching.activation import unset_fake_temporarily
 
 Target = TypeVar("Target", bound=nn.Module | Tensor)
 
-# Draws are eager's own if that means drawing and dropping at most this many numbers, and this many for each one kept.
-_SKIPPED_FOR_FREE, _SKIPPED_PER_ELEMENT = 1 << 24, 8
 _ALWAYS_WHOLE_BYTES = 1 << 20
 _STORAGES, _TENSORS = "materialized storages", "materialized tensors"  # in a storage's memo, which a write drops
 
@@ -88,22 +86,25 @@ class _Job:
     def __init__(self, device: torch.device | None, *, in_place: bool) -> None:
         self.device, self.in_place = device, in_place
         self.fakes: dict[int, tuple[str, FakeTensor]] = {}
-        self._is_sharded = False
+        self._streams: set[Streams] = set()
+        self._dtensors: dict[Any, Tensor] = {}  # by their local tensors' contents
         self._storages: dict[Any, tuple[Tensor, int]] = {}  # by contents: the bytes, and where they start
         self._reals: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def add(self, name: str, tensor: Tensor) -> Tensor:
-        if not is_fake(tensor):
+    def add(self, name: str, tensor: Any) -> Tensor:
+        if not is_fake(tensor) or id(tensor) in self.fakes:
             return tensor
         if isinstance(tensor, FakeTensor):
             self._require_recorded(name, tensor)
-            self.fakes.setdefault(id(tensor), (name, tensor))
+            self.fakes[id(tensor)] = name, tensor
+            for attribute, value in vars(tensor).items():
+                self.add(f"{name}.{attribute}", value)
         else:
-            self._is_sharded |= shards.is_dtensor(tensor)
             for inner in wrapped_by(tensor):
-                if isinstance(inner, Tensor):
-                    self.add(name, inner)
-        if tensor.is_leaf and tensor.grad is not None:
+                self.add(name, inner)
+                if shards.is_dtensor(tensor) and isinstance(inner, FakeTensor):
+                    self._dtensors[inner._contents] = tensor
+        if tensor.is_leaf:
             self.add(f"{name}.grad", tensor.grad)
         return tensor
 
@@ -111,7 +112,7 @@ class _Job:
         return self.device or fake._meta.device
 
     def _require_recorded(self, name: str, fake: FakeTensor) -> None:
-        if not isinstance(recorder_of(fake._meta.engine), Tape):
+        if not isinstance(tape := recorder_of(fake._meta.engine), Tape):
             reason, remedy = "its mode did not record it.", "Build it under FakeTensorMode(deferred_init=True)."
         elif fake._own_handler is not None:
             reason, remedy = "sparse and quantized tensors are not recorded.", "Convert it after materialize."
@@ -122,7 +123,7 @@ class _Job:
         elif self._device_for(fake).type == "cuda" and not torch.cuda.is_available():
             reason, remedy = "this machine has no GPU.", 'Pass device="cpu".'
         else:
-            return
+            return self._streams.add(tape.streams)
         raise _refusal(name, fake, reason, remedy)
 
     def compute(self, exact: bool | None) -> None:
@@ -132,41 +133,36 @@ class _Job:
             groups.setdefault(fake._contents, []).append((name, fake))
         requests = [_Request(group) for group in groups.values()]
         requests = [each for each in requests if not self._reuse(each)]
+        if not requests:
+            return
         with replay.replaying():
-            allowance = _SKIPPED_FOR_FREE + _SKIPPED_PER_ELEMENT * sum(each.numel for each in requests)
-            is_chosen = exact is not None
-            if exact is None:
-                exact = self._is_cheap([each.slice(exact=True) for each in requests], allowance)
+            elements, exact = sum(each.numel for each in requests), self._choose(requests, exact)
             slices = [(each, each.slice(exact=exact)) for each in requests]
-            for each, found in slices:
-                if is_chosen and exact and not all(is_exact(step, True) for step in replay.draws_in(found)):
-                    reason = "it was drawn into a DTensor, or has been replayed with other numbers than eager's."
-                    raise _refusal(each.name, each.fake, reason, "Leave out exact=True.")
             # In the order of the draws, so that none has to be made twice.
             slices.sort(key=lambda pair: max((step.time for step in replay.draws_in(pair[1])), default=0))
             for each, found in slices:
                 with each.named_in_errors():
                     data = replay.compute(found, each.history, each.span)
                 self._keep(each, data)
-            if exact and requests:
-                self._advance_generators(allowance)
+            for streams in self._streams if exact else ():
+                exactness.advance_generators(streams, elements)
 
-    def _is_cheap(self, slices: list[Slice], allowance: int) -> bool:
-        draws = [step for found in slices for step in replay.draws_in(found)]
-        if self._is_sharded:  # ranks must agree, so the size of this rank's shards cannot count
-            return all(step.draw.total <= _SKIPPED_FOR_FREE for step in draws if step.draw)
-        return replay.skipped_elements(draws) + sum(step.numel for step in set(draws)) <= allowance
-
-    def _advance_generators(self, allowance: int) -> None:
-        """So that the program's next draws are an eager run's too."""
-        for engine in {fake._meta.engine for _, fake in self.fakes.values()}:
-            tape = recorder_of(engine)
-            assert isinstance(tape, Tape)
-            for generator, step in tape.streams.waiting():
-                remaining = 0 if step.draw and step.draw.end else replay.skipped_elements([step]) + step.numel
-                if remaining <= allowance and not self._is_sharded:
-                    with contextlib.suppress(replay.NotReplayable):
-                        set_state(generator, replay.state_after(step))
+    def _choose(self, requests: list[_Request], exact: bool | None) -> bool:
+        """Whether draws are to be exact."""
+        kept = []
+        for each in requests:
+            draws = replay.draws_in(each.slice(exact=False))
+            kept += draws
+            if (dtensor := self._dtensors.get(each.fake._contents)) is not None:
+                shards.claim_draws(dtensor, draws)
+            if exact and not all(is_exact(step, True) for step in draws):
+                reason = "it was drawn into a DTensor, or has been replayed with other numbers than eager's."
+                raise _refusal(each.name, each.fake, reason, "Leave out exact=True.")
+        if exact is not None:
+            return exact
+        if self._dtensors:
+            return all(map(exactness.is_affordable_for_shards, self._streams))
+        return exactness.is_affordable(kept, sum(each.numel for each in requests))
 
     def _keep(self, request: _Request, data: Tensor) -> None:
         contents, device = request.fake._contents, self._device_for(request.fake)
@@ -205,7 +201,8 @@ class _Job:
             kind = nn.Parameter
         if kind is not Tensor:
             real = make_subclass(kind, real, False)
-        vars(real).update({name: value for name, value in vars(fake).items() if name != "_is_param"})
+        self._reals[id(fake)] = fake, real  # an attribute may lead back here
+        vars(real).update({name: self.real(value) for name, value in vars(fake).items() if name != "_is_param"})
         self._copy_autograd_state(fake, real)
         if self.in_place:
             known[key] = weakref.ref(fake), real

@@ -55,7 +55,10 @@ def slice_for(history: History, span: Span, time: float, *, exact: bool) -> Slic
 def _checked(found: Slice) -> Slice:
     for history in found.needed:
         if history.unknown:
-            remedy = "Only what the mode's own operators compute is recorded. Load the rest after materialize."
+            remedy = (
+                "Only what this rank computes in the mode is recorded. Load or broadcast the rest after materialize, "
+                "and give distribute_tensor and parallelize_module src_data_rank=None."
+            )
             raise NotReplayable(f"it depends on unknown values, from {history.unknown}.", remedy)
     return found
 
@@ -64,23 +67,29 @@ def draws_in(found: Slice) -> list[Step]:
     return [step for step, _ in found.steps if step.draw is not None]
 
 
-def skipped_elements(draws: Iterable[Step]) -> int:
-    """How many numbers must be drawn only to be dropped, for these draws to be exact."""
-    wanted = set(draws)
-    seen, count = set(wanted), 0
-    for step in wanted:
-        while step.draw and (previous := step.draw.previous) is not None and previous not in seen:
-            seen.add(step := previous)
-            if step.draw is None or step.draw.end is not None:
-                break
-            count += step.numel
-    return count
+def unfinished_draws(draws: Iterable[Step]) -> set[Step]:
+    """These draws and the earlier ones of their generators, back to where eager's state is known."""
+    found: set[Step] = set()
+    step: Step | None
+    for step in draws:
+        while step is not None and step not in found and step.draw is not None and step.draw.end is None:
+            found.add(step)
+            step = step.draw.previous
+    return found
+
+
+def is_skipped_in_pieces(step: Step) -> bool:
+    if step.name not in _SKIPPED_IN_PIECES:
+        return False
+    target = step.targets[0]
+    strides = [stride for size, stride in zip(target.shape, target.meta.stride, strict=True) if size > 1]
+    return target.is_dense and strides == sorted(strides, reverse=True)
 
 
 def for_reading(history: History, span: Span, time: int) -> Tensor:
     with replaying():
         found = slice_for(history, span, time, exact=True)
-        if skipped_elements(draws_in(found)) > _SKIPPED_FOR_A_READ:
+        if sum(step.numel for step in unfinished_draws(draws_in(found))) > _SKIPPED_FOR_A_READ:
             found = slice_for(history, span, time, exact=False)
         return compute(found, history, span)
 
@@ -116,8 +125,11 @@ def _eager_generator(step: Step) -> torch.Generator:
 
 def _skip(step: Step) -> None:
     assert step.draw is not None
-    generator, target = _eager_generator(step), step.targets[0]
-    if step.name in _SKIPPED_IN_PIECES and _is_contiguous(target):
+    generator = _eager_generator(step)
+    if step.draw.shard is not None:
+        pass  # shards differ in size, and all ranks must go on alike
+    elif is_skipped_in_pieces(step):
+        target = step.targets[0]
         count, last = divmod(target.numel, BLOCK)
         for size in [BLOCK] * (count - 1) + [last + BLOCK * bool(count)]:
             _call(step, [torch.empty(size, dtype=target.meta.dtype, device="cpu")], (size,), generator)
@@ -134,11 +146,6 @@ def _skip(step: Step) -> None:
         memory.run_all(keep=None)
         memory.run(step, None, generator)
     step.draw.end = state_of(generator)
-
-
-def _is_contiguous(region: Region) -> bool:
-    strides = [step for size, step in zip(region.shape, region.meta.stride, strict=True) if size > 1]
-    return region.is_dense and strides == sorted(strides, reverse=True)
 
 
 def _call(step: Step, inputs: list[Tensor], shape: tuple[int, ...] | None, generator: Any) -> list[Tensor]:
@@ -169,8 +176,10 @@ class _Memory:
         if history not in self._buffers:
             data = self._buffers[history] = torch.empty(extent.size, dtype=torch.uint8, device="cpu")
             if history.initial is not None:
-                initial = history.initial[extent.start : extent.stop]
-                data[: initial.numel()] = initial
+                first = history.initial_start
+                start, stop = common = extent.overlap(Span(first, first + history.initial.numel()))
+                if common.size:
+                    data[start - extent.start : stop - extent.start] = history.initial[start - first : stop - first]
         return self._buffers[history], extent.start
 
     def run_all(self, keep: History | None) -> None:
@@ -204,8 +213,9 @@ class _Memory:
         inputs, made = step.regions(rows)
         used = {*step.read, *step.written}
         reals = [self._tensor(each) if index in used else _stand_in(step, each) for index, each in enumerate(inputs)]
-        shape = None if rows is None else next(iter(made.values()), None) or inputs[step.written[0]]
-        outputs = _call(step, reals, shape and shape.shape, generator)
+        targets = [*made.values(), *(inputs[index] for index in step.written)]
+        shape = None if rows is None else targets[0].shape
+        outputs = _call(step, reals, shape, generator)
         for index, region in made.items():
             if region.numel:
                 self._store(step, region, outputs[index])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fake.deferred.steps import Step
 from torch_fake.patching import patch
 
 
@@ -30,15 +31,28 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def coordinates(dtensor: Any) -> tuple[int, ...]:
+    """Which shard this rank holds. Replicas have the same."""
+    places = zip(dtensor.device_mesh.get_coordinate() or (), dtensor.placements, strict=False)
+    return tuple(0 if placement.is_replicate() else place for place, placement in places)
+
+
+def claim_draws(dtensor: Any, draws: list[Step]) -> None:
+    """Of the draws behind a shard, those made after the mode has exited are its own if they have its local shape."""
+    shape = tuple(dtensor._local_tensor.shape)
+    for step in draws if shape != dtensor.shape else ():
+        draw = step.draw
+        if draw and draw.is_after_exit and draw.is_exact is None and step.targets[0].shape == shape:
+            draw.shard = coordinates(dtensor)
+
+
 @contextmanager
 def filling(tensor: Any) -> Iterator[Any]:
     """Gives the local tensor. Meanwhile, draws belong to this rank's shard."""
     outer = _thread.shard
     try:
         if is_dtensor(tensor):
-            places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
-            _thread.shard = tuple(0 if placement.is_replicate() else place for place, placement in places)
-            tensor = tensor._local_tensor
+            _thread.shard, tensor = coordinates(tensor), tensor._local_tensor
         yield tensor
     finally:
         _thread.shard = outer

@@ -8,6 +8,7 @@ from torch_fake.deferred.steps import History, Region, Span, Step
 
 # A draw that is not exact has a generator for each block of rows, of about this many elements.
 BLOCK = 1 << 16
+_RUN_WHOLE_BYTES = 1 << 24
 
 
 def rows_per_block(step: Step, axis: int) -> int:
@@ -16,7 +17,7 @@ def rows_per_block(step: Step, axis: int) -> int:
 
 
 class Slice:
-    """With `exact` every step runs whole, since a kernel may round differently at the end of a shorter tensor."""
+    """With `exact` a step runs whole unless that is wasteful: a kernel may round a tensor's last elements otherwise."""
 
     def __init__(self, *, exact: bool) -> None:
         self.exact = exact
@@ -69,9 +70,11 @@ class Slice:
 
     def _rows(self, step: Step, wanted: Span) -> Span | None:
         axis, draw = step.axis, step.draw
-        if axis is None or (self.exact if draw is None else is_exact(step, self.exact)):
+        if axis is None or (draw is not None and is_exact(step, self.exact)):
             return None
         target = step.targets[0]
+        if draw is None and self.exact and target.span.size <= max(2 * wanted.size, _RUN_WHOLE_BYTES):
+            return None
         unit = 1 if draw is None else rows_per_block(step, axis)
         nbytes, base = unit * target.meta.stride[axis] * target.meta.dtype.itemsize, target.span.start
         stop = min(-((base - wanted.stop) // nbytes) * unit, target.shape[axis])

@@ -43,6 +43,7 @@ class History:
     """One storage. Before its first step it holds `initial`, or what `unknown` describes, or nothing."""
 
     initial: Tensor | None = None  # bytes
+    initial_start: int = 0
     unknown: str = ""
     is_defined: bool = False  # whether every byte has a value that a replay can give
     writers: list[Step] = field(default_factory=list)
@@ -88,8 +89,8 @@ class Draw:
 
     previous: Step | None
     key: bytes  # follows from the seed and the number of earlier draws, so all ranks agree on it
-    total: int  # the elements drawn since the seed, with this step's
     shard: tuple[int, ...] | None  # which shard of a DTensor it fills
+    is_after_exit: bool  # with no mode entered, nothing says that a tensor is a shard
     start: bytes | None = None  # the generator's states in an eager run, once they are known
     end: bytes | None = None
     is_exact: bool | None = None  # settled at its first replay, so that all later ones agree

@@ -15,6 +15,7 @@ from torch_fake._torch.generators import set_state, state_from_key, state_of
 from torch_fake.deferred.steps import Draw, Step
 from torch_fake.engine.operators import operator_for
 from torch_fake.engine.parts.devices import CPU
+from torch_fake.patching.activation import this_thread
 
 if TYPE_CHECKING:
     from torch_fake.engine.dispatch import Engine
@@ -27,6 +28,7 @@ def _digest(data: bytes) -> bytes:
 class Streams:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.elements = 0  # in all draws but those into shards, so that it is the same on every rank
         self._by_token: dict[bytes, Step] = {}
         self._generators: dict[int, torch.Generator] = {}
 
@@ -37,12 +39,13 @@ class Streams:
         if given is not None or generators.default(device).initial_seed() != generator.initial_seed():
             any_draw = operator_for(torch.ops.aten.uniform_.default)
             generator = generators.bind(any_draw, device, (), {"generator": given}, now=True)[2]["generator"]
-        state = state_of(generator)
+        state, is_after_exit = state_of(generator), this_thread.engine is None
+        self.elements += step.numel if shard is None else 0
         previous = self._by_token.get(key := _digest(state))
         if previous is None or previous.draw is None:
-            step.draw = Draw(None, key, step.numel, shard, start=state)
+            step.draw = Draw(None, key, shard, is_after_exit, start=state)
         else:
-            step.draw = Draw(previous, _digest(previous.draw.key), previous.draw.total + step.numel, shard)
+            step.draw = Draw(previous, _digest(previous.draw.key), shard, is_after_exit)
         serial = len(self._by_token).to_bytes(8, "little")
         set_state(generator, state_from_key(b"token" + step.draw.key + serial, generator.initial_seed()))
         self._by_token[_digest(state_of(generator))] = step

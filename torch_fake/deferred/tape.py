@@ -22,7 +22,7 @@ from torch_fake.engine.diagnostics.frames import user_line
 from torch_fake.engine.inference.outcomes import Call, Fresh, Outcome
 from torch_fake.engine.parts.contents import Contents, Origin
 from torch_fake.engine.parts.devices import META
-from torch_fake.engine.parts.values import PendingOp, Value, ValueLost, is_small
+from torch_fake.engine.parts.values import PendingOp, Value, ValueLost, is_small, view_of
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.values.policies import Recorder
 from torch_fake.engine.values.recording import UNINITIALISED, inputs_read, with_values
@@ -41,6 +41,19 @@ def region_of(fake: FakeTensor, *, is_read: bool = True) -> Region:
     history = _history_of(fake._contents) if is_read else History()
     with DisableTorchFunction():
         return Region(history, fake._meta, tuple(fake._meta.shape), fake.storage_offset())  # type: ignore[arg-type]
+
+
+def _operand(fake: FakeTensor, *, is_read: bool, is_written: bool) -> Region:
+    """Of a numpy array, which may be large and is often read row by row, only what the step reads is copied."""
+    value = fake._contents.value
+    if is_written or not is_read or value is None or not value.shared:
+        return region_of(fake, is_read=is_read or is_written)
+    region = region_of(fake, is_read=False)
+    history, span = region.history, region.span
+    with real_kernels(), DisableTorchFunction():
+        history.initial = view_of(value.get(), torch.uint8, (span.size,), (1,), span.start).clone()
+    history.initial_start, history.is_defined = span.start, True
+    return region
 
 
 def _history_of(contents: Contents) -> History:
@@ -76,11 +89,12 @@ class Tape(Recorder):
         if not (fresh or written or resized) or device == META or call.is_symbolic:
             return plan
         read, elementwise = inputs_read(call), is_elementwise(op)
-        used, name = {*read, *written, *resized}, str(op.func.overloadpacket)
+        changed, name = {*written, *resized}, str(op.func.overloadpacket)
 
         def run(args: Args, kwargs: Kwargs) -> Any:
             fakes = tensors_in(args, kwargs)
-            inputs = [region_of(fake, is_read=index in used) for index, fake in enumerate(fakes)]
+            inputs = [_operand(fake, is_read=i in read, is_written=i in changed) for i, fake in enumerate(fakes)]
+            arrays = _shared_values([fakes[index] for index in written]) if draws else []
             sizes = [fakes[index]._contents.nbytes for index in resized]
             result = plan(args, kwargs)
             for index, nbytes in zip(resized, sizes, strict=True):
@@ -97,6 +111,7 @@ class Tape(Recorder):
             if draws:
                 self._add_draw(step, op.named(args, kwargs).get("generator"), device)
             _append(step, [outputs[index] for index in fresh] + [fakes[index] for index in written])
+            _write_through(arrays)
             return result
 
         return run
@@ -109,8 +124,15 @@ class Tape(Recorder):
             region, dtype = region_of(fake), torch.get_default_dtype()
             step = Step(now(), name, user_line(), run, [region], [], [0], {}, True, dtype)
             self._add_draw(step, generator, fake.device)
+        arrays = _shared_values([fake])
         fake._contents.forget(Origin(name))
         _append(step, [fake])
+        _write_through(arrays)
+
+    def record_literal(self, fake: Any, real: Tensor) -> None:
+        with real_kernels(), DisableTorchFunction():
+            data = view_of(real, torch.uint8, (fake._contents.nbytes,), (1,), 0)
+        _adopt(fake._contents, History(initial=data, is_defined=True))
 
     def _add_draw(self, step: Step, generator: Any, device: torch.device) -> None:
         with self._lock:
@@ -134,6 +156,20 @@ def _append(step: Step, targets: list[FakeTensor]) -> None:
         if contents.value is None and history.is_defined and is_small(contents.nbytes, region.meta.dtype.itemsize):
             compute = functools.partial(_read, history, contents.nbytes, step.time + 1)
             contents.value = Value(contents.nbytes, None, PendingOp(compute, [], 1))
+
+
+def _shared_values(fakes: list[FakeTensor]) -> list[tuple[Contents, Value]]:
+    return [(fake._contents, value) for fake in fakes if (value := fake._contents.value) is not None and value.shared]
+
+
+def _write_through(arrays: list[tuple[Contents, Value]]) -> None:
+    """A draw into a numpy array's memory cannot wait, since nothing tells us when the array is read."""
+    for contents, value in arrays:
+        if contents.history.is_defined:
+            data = replay.for_reading(contents.history, Span(0, contents.nbytes), now())
+            with real_kernels(), DisableTorchFunction():
+                view_of(value.get(), torch.uint8, (contents.nbytes,), (1,), 0).copy_(data)
+            contents.value = value
 
 
 def _read(history: History, nbytes: int, time: int, operands: Any) -> list[Tensor]:

@@ -27,6 +27,10 @@ class Recorder(Observer):
         """Take `fill(tensor, generator=generator)` as one step, which overwrites each element with its own draw."""
         raise NotImplementedError
 
+    def record_literal(self, fake: Any, real: Tensor) -> None:
+        """The fake stands for this real tensor, which is too large to be a known value."""
+        raise NotImplementedError
+
 
 def recorder_of(engine: Engine) -> Recorder | None:
     return next((observer for observer in engine.observers if isinstance(observer, Recorder)), None)

@@ -12,6 +12,7 @@ from torch_fake.engine.operators import handler
 from torch_fake.engine.tensors.conversion import made_for_torch
 from torch_fake.engine.tensors.creation import known_fake
 from torch_fake.engine.tensors.tensor import FakeTensor
+from torch_fake.engine.values.policies import recorder_of
 
 aten = torch.ops.aten
 
@@ -25,7 +26,10 @@ def lift(call: Call, real: Tensor) -> Any:
     if call.op.name == "lift_fresh_copy":
         with real_kernels(), DisableTorchFunction():
             real = real.clone()
-    return known_fake(call.engine, call.op.origin, real, call.engine.resolve_device(real.device))
+    fake = known_fake(call.engine, call.op.origin, real, call.engine.resolve_device(real.device))
+    if fake._contents.value is None and real.is_cpu and (recorder := recorder_of(call.engine)) is not None:
+        recorder.record_literal(fake, real)
+    return fake
 
 
 @handler(aten._efficientzerotensor.default, when=lambda size, **_: not size, reason="literal", observed=False)
