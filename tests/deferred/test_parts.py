@@ -1,5 +1,7 @@
 """Parts and shards of models that are too large to make whole, and what is refused."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -137,6 +139,26 @@ def test_a_shard_of_a_huge_layer_takes_only_its_memory():
     within_caps(check, mebibytes=128)
 
 
+def test_shards_train_in_a_real_process_group(monkeypatch):
+    def gradient(model):
+        model(torch.ones(2, 6)).square().sum().backward()
+        return model[0].weight.grad.to_local()
+
+    def build():
+        torch.manual_seed(0)
+        return fully_shard(nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 3)), mesh=mesh)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        with deferred():
+            model = build()
+        assert torch.equal(gradient(materialize(model)), gradient(build()))
+    finally:
+        dist.destroy_process_group()
+
+
 def from_another_rank(mode):
     with as_rank(1, nproc_per_node=2):
         dist.init_process_group("gloo")
@@ -174,7 +196,8 @@ def test_unknown_values_that_are_overwritten_do_not_matter():
 
 def test_uninitialised_memory_is_not_read():
     with deferred(), pytest.raises(DataDependentOutputException):
-        (torch.empty(3) + torch.rand(3)).tolist()
+        (partly := torch.empty(3))[:2].normal_()
+        (partly + torch.rand(3)).tolist()
 
 
 def test_wrong_uses():

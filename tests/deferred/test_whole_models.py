@@ -81,7 +81,10 @@ def reads_its_draws():
     weight = torch.randn(width, 20)
     while (outside := weight.abs() > 1).any():
         weight[outside] = torch.randn(int(outside.sum()))
-    layer.weight.data /= layer.weight.std().item()
+    pieces = torch.empty(3, 4)
+    for row in 2, 0, 1:
+        pieces[row].normal_().mul_(row)
+    layer.weight.data /= layer.weight.std().item() + pieces.max().item()
     return nn.Sequential(layer, holder(weight=weight, order=torch.tensor(torch.randperm(9).tolist())))
 
 
@@ -129,6 +132,7 @@ def after_a_step():
 BUILDERS = {
     **{f.__name__: f for f in (ties_and_views, initialisers, generators, reads_its_draws, discarded_draws)},
     **{f.__name__: f for f in (default_dtype, through_numpy, resized, after_a_step)},
+    "beyond a view": lambda: holder(a=torch.as_strided_copy((torch.rand(300) * 2).add(1)[180:190], (5,), (1,), 200)),
     "moved": lambda: nn.Conv2d(3, 4, 3).to(torch.bfloat16, memory_format=torch.channels_last),
     "deep copies": lambda: nn.Transformer(8, 2, 2, 1, 16, batch_first=True),
     "copied ties": lambda: copy.deepcopy(ties_and_views()),
@@ -229,6 +233,13 @@ def test_a_model_built_on_a_gpu_equals_one_built_on_the_cpu():
     with FakeTensorMode(deferred_init=True):
         model = nn.Sequential(nn.Linear(4, 4, device="cuda"), nn.Linear(4, 4).cuda(1))
     torch.testing.assert_close(materialize(model, "cpu").state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_another_device_keeps_ties_and_layouts():
+    with FakeTensorMode(deferred_init=True):
+        model = ties_and_views().half()
+    row = materialize(model, "meta")[1].row
+    assert row.is_meta and not is_fake(row) and row.dtype is torch.half and model[3].weight is model[0].weight
 
 
 def test_a_gpus_own_seed_counts():

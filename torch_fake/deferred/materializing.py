@@ -169,6 +169,8 @@ class _Job:
         data = data.to(device)
         if contents.pinned and data.is_cpu and torch.cuda.is_available():
             data = data.pin_memory()
+        if contents.shared_between_processes:
+            data.share_memory_()
         self._storages[contents] = data, request.span.start
         _memo(request.fake, _STORAGES)[device] = weakref.ref(raw_storage(data)), request.span
 

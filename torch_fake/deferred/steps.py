@@ -45,10 +45,26 @@ class History:
     initial: Tensor | None = None  # bytes
     initial_start: int = 0
     unknown: str = ""
-    is_defined: bool = False  # whether every byte has a value that a replay can give
+    defined: list[Span] = field(default_factory=list)  # the bytes that are neither unknown nor uninitialised
     writers: list[Step] = field(default_factory=list)
     # Any write gives the storage another `Origin` object, which is how writes that were not recorded show.
     origin: object = None
+
+    def is_defined(self, span: Span) -> bool:
+        return not span.size or any(each.hull(span) == each for each in self.defined)
+
+    def define(self, span: Span) -> None:
+        apart = []
+        for each in self.defined:
+            if each.start <= span.stop and span.start <= each.stop:
+                span = span.hull(each)
+            else:
+                apart.append(each)
+        self.defined = [*apart, span]
+
+    def undefine(self, span: Span) -> None:
+        rests = [(Span(a, min(b, span.start)), Span(max(a, span.stop), b)) for a, b in self.defined]
+        self.defined = [rest for pair in rests for rest in pair if rest.size]
 
     def writer_before(self, time: float) -> Step | None:
         position = bisect.bisect_left(self.writers, time, key=lambda step: step.time)
@@ -76,6 +92,10 @@ class Region(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.meta.dense_nbytes is not None and self.span.size == self.numel * self.meta.dtype.itemsize
+
+    @property
+    def is_defined(self) -> bool:
+        return self.history.is_defined(self.span)
 
     def narrowed(self, axis: int, rows: Span) -> Region:
         shape = list(self.shape)

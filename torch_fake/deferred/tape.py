@@ -52,7 +52,7 @@ def _operand(fake: FakeTensor, *, is_read: bool, is_written: bool) -> Region:
     history, span = region.history, region.span
     with real_kernels(), DisableTorchFunction():
         history.initial = view_of(value.get(), torch.uint8, (span.size,), (1,), span.start).clone()
-    history.initial_start, history.is_defined = span.start, True
+    history.initial_start, history.defined = span.start, [span]
     return region
 
 
@@ -68,7 +68,7 @@ def _history_of(contents: Contents) -> History:
         if value is None:
             raise ValueLost
         with real_kernels(), DisableTorchFunction():
-            history.initial, history.is_defined = value.copy_of_storage(contents.nbytes), True
+            history.initial, history.defined = value.copy_of_storage(contents.nbytes), [Span(0, contents.nbytes)]
     except ValueLost:
         history.unknown = f"{source}" + (f" at {line}" if line else "")
     return history
@@ -90,17 +90,19 @@ class Tape(Recorder):
             return plan
         read, elementwise = inputs_read(call), is_elementwise(op)
         changed, name = {*written, *resized}, str(op.func.overloadpacket)
+        reads_storage = "storage_offset" in op.argument_names  # as `as_strided_copy` does, beyond its input's elements
+        read += [len(call.inputs)] * reads_storage
 
         def run(args: Args, kwargs: Kwargs) -> Any:
             fakes = tensors_in(args, kwargs)
+            if reads_storage:
+                fakes.append(fakes[0].untyped_storage().as_bytes())
             inputs = [_operand(fake, is_read=i in read, is_written=i in changed) for i, fake in enumerate(fakes)]
             arrays = _shared_values([fakes[index] for index in written]) if draws else []
-            sizes = [fakes[index]._contents.nbytes for index in resized]
             result = plan(args, kwargs)
-            for index, nbytes in zip(resized, sizes, strict=True):
+            for index in resized:
                 _adopt(fakes[index]._contents, inputs[index].history)
                 inputs[index] = region_of(fakes[index], is_read=False)._replace(history=inputs[index].history)
-                inputs[index].history.is_defined &= fakes[index]._contents.nbytes == nbytes
             if not (fresh or written):
                 return result
             outputs = tensors_in((result,))
@@ -132,7 +134,7 @@ class Tape(Recorder):
     def record_literal(self, fake: Any, real: Tensor) -> None:
         with real_kernels(), DisableTorchFunction():
             data = view_of(real, torch.uint8, (fake._contents.nbytes,), (1,), 0)
-        _adopt(fake._contents, History(initial=data, is_defined=True))
+        _adopt(fake._contents, History(initial=data, defined=[Span(0, data.numel())]))
 
     def _add_draw(self, step: Step, generator: Any, device: torch.device) -> None:
         with self._lock:
@@ -145,17 +147,24 @@ def _adopt(contents: Contents, history: History) -> None:
 
 
 def _append(step: Step, targets: list[FakeTensor]) -> None:
-    is_defined = step.run is not None and all(step.inputs[index].history.is_defined for index in step.read)
+    is_defined = step.run is not None and all(step.inputs[index].is_defined for index in step.read)
     for region, fake in zip(step.targets, targets, strict=True):
         history, contents = region.history, fake._contents
         if not history.writers or history.writers[-1] is not step:
             history.writers.append(step)
-        is_whole = region.is_dense and region.span.size == contents.nbytes
-        history.is_defined = is_defined and (is_whole or history.is_defined)
+        if not is_defined:
+            history.undefine(region.span)
+        elif region.is_dense:
+            history.define(region.span)
         _adopt(contents, history)
-        if contents.value is None and history.is_defined and is_small(contents.nbytes, region.meta.dtype.itemsize):
+        is_readable = is_small(contents.nbytes, region.meta.dtype.itemsize) and _is_defined(contents)
+        if contents.value is None and is_readable:
             compute = functools.partial(_read, history, contents.nbytes, step.time + 1)
             contents.value = Value(contents.nbytes, None, PendingOp(compute, [], 1))
+
+
+def _is_defined(contents: Contents) -> bool:
+    return contents.history.is_defined(Span(0, contents.nbytes))
 
 
 def _shared_values(fakes: list[FakeTensor]) -> list[tuple[Contents, Value]]:
@@ -165,7 +174,7 @@ def _shared_values(fakes: list[FakeTensor]) -> list[tuple[Contents, Value]]:
 def _write_through(arrays: list[tuple[Contents, Value]]) -> None:
     """A draw into a numpy array's memory cannot wait, since nothing tells us when the array is read."""
     for contents, value in arrays:
-        if contents.history.is_defined:
+        if _is_defined(contents):
             data = replay.for_reading(contents.history, Span(0, contents.nbytes), now())
             with real_kernels(), DisableTorchFunction():
                 view_of(value.get(), torch.uint8, (contents.nbytes,), (1,), 0).copy_(data)

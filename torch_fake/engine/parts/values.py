@@ -102,7 +102,7 @@ def is_small(count: Size, unit: int = 1) -> bool:
 def view_of(data: Tensor, dtype: torch.dtype, shape: Any, stride: Any, offset: Size) -> Tensor:
     if data.dtype is dtype and not data.is_conj() and not data.is_neg():
         return data.as_strided(shape, stride, offset)
-    return torch.empty(0, dtype=dtype).set_(raw_storage(data), offset, shape, stride)
+    return torch.empty(0, dtype=dtype, device=data.device).set_(raw_storage(data), offset, shape, stride)
 
 
 def _with_bits(view: Tensor, meta: Metadata) -> Tensor:
