@@ -98,6 +98,7 @@ def compute(found: Slice, history: History, span: Span) -> Tensor:
     """The bytes of an aligned span, in a storage of their own."""
     with _lock:
         memory = _Memory(found)
+        memory.buffer(history)  # before the temporaries, which would leave holes between the results on the heap
         memory.run_all(keep=history)
         data, start = memory.buffer(history)
         part = data[span.start - start : span.stop - start]
