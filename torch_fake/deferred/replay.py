@@ -156,7 +156,7 @@ def _call(step: Step, inputs: list[Tensor], shape: tuple[int, ...] | None, gener
         if step.default_dtype is not default_dtype:
             torch.set_default_dtype(step.default_dtype)
         return step.run(inputs, shape, generator)
-    except (RuntimeError, IndexError, ValueError) as error:
+    except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
         operands = ", ".join(describe_type(each.meta.dtype, each.shape) for each in step.inputs)
         reason = f"{step.name}({operands}) at {step.line} fails on the CPU: {str(error).partition(chr(10))[0][:300]}"
         raise NotReplayable(reason, "Steps are replayed by CPU kernels. Do this one after materialize.") from error
@@ -216,6 +216,8 @@ class _Memory:
         reals = [self._tensor(each) if index in used else _stand_in(step, each) for index, each in enumerate(inputs)]
         targets = [*made.values(), *(inputs[index] for index in step.written)]
         shape = None if rows is None else targets[0].shape
+        for region in made.values() if rows is None else ():
+            self._buffers.pop(region.history, None)  # the output takes its place
         outputs = _call(step, reals, shape, generator)
         for index, region in made.items():
             if region.numel:
