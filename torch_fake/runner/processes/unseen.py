@@ -21,6 +21,8 @@ def note_how_it_ended(session: Session) -> None:
     notes, error = session.mode.notes, session.error
     if isinstance(error, SuddenExit):
         notes.add(f"Unseen: {error.cause} ended the program, with any thread that was still at work.")
+    elif isinstance(error, SystemExit) and any(each.said("job") for each in session.journal.read()[1:]):
+        pass  # a launcher passes on the status of its job, whose own report says what happened
     elif error is not None and session.status and not any(note.lost for note in notes):
         notes.add(f"Unseen: the rest of the program, after {type(error).__name__}{_place(error)}.")
 
