@@ -99,6 +99,8 @@ def _without_files(session: Session) -> Session:
 def conclusion(session: Session, args: argparse.Namespace) -> Callable[[Console], int] | None:
     """In the run's first process: what reports for its jobs, unless that process did the work itself."""
     latest = {pid: (title, job) for pid, title, job in session.sandbox.recorded(_RECORD)}
+    if args.rank and not any(labelled(note.text)[0] == "Ranks" for note in session.mode.notes):
+        session.mode.notes.add(f"Not used: --rank {args.rank}, since nothing started ranks.")
     if session.mode.machine.has_used_a_gpu() or session.steps.count:
         return None
     for title, job in latest.values():
