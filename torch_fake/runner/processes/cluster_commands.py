@@ -128,7 +128,8 @@ def _mpirun(rank: int, words: list[str]) -> list[str]:
         if name in ("genv", "env") and len(values) == 2:
             os.environ[values[0]] = values[1]
         elif name == "x" and "=" in options[name]:
-            os.environ.update([options[name].split("=", 1)])
+            variable, _, value = options[name].partition("=")
+            os.environ[variable] = value
 
     def given(*names: str) -> str:
         return next((options[name] for name in names if name in options), "")
@@ -151,11 +152,12 @@ def main(rank: int, name: str, words: list[str]) -> None:
     if name == "scontrol":
         if words[:1] != ["show"] or not "".join(words[1:2]).startswith("hostname"):
             sys.exit("torch-fake run: a dry run answers only `scontrol show hostnames`")
-        return print("localhost\n" * int(os.environ.get("SLURM_NNODES", "1")), end="")
+        print("localhost\n" * int(os.environ.get("SLURM_NNODES", "1")), end="")
+        return
     command = _sbatch(words) if name == "sbatch" else (_srun if name == "srun" else _mpirun)(rank, words)
     if not command or not (shutil.which(command[0]) or os.path.exists(command[0])):
         sys.exit(f"torch-fake run: {name} names no program that is installed here: {shlex.join(command)}")
-    return os.execvp(command[0], command)
+    os.execvp(command[0], command)
 
 
 if __name__ == "__main__":
