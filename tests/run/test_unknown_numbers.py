@@ -185,7 +185,7 @@ def test_library_has_assumptions_and_no_unknown_numbers(mode):
 
 def test_a_library_that_fails_on_nan_gets_a_hint(run):
     source = SETUP + "print(labels[a.argmax(1)])"
-    assert "--assume train.py:3=0" in run(source, status=1).err
+    assert "--assume train.py:3=0" in run(source, "--strict", status=1).err
     assert run(source, "--assume", "train.py:3=0").out == "[0 0 0 0]\n"
 
 

@@ -71,9 +71,10 @@ def test_counts_of_a_routers_choices_are_spread_evenly(run):
     assert answers == expected and {each["kind"] for each in lines} == {"spread"}
 
 
-def test_right_answers_are_no_count_of_choices(run):
-    answers, lines = printed(run, "labels = torch.zeros(10, device='cuda').long()", ["len(x[x.argmax(1) == labels])"])
-    assert list(answers.values()) == ["10"] and lines[0]["kind"] == "largest"
+def test_choices_that_meet_known_data_are_no_count(run):
+    setup = "labels = torch.arange(10, device='cuda') % 2; hot = F.one_hot(x.argmax(1), 4)"
+    answers, lines = printed(run, setup, ["len(x[x.argmax(1) == labels])", "len(x[hot[:, 0] * labels > 0])"])
+    assert list(answers.values()) == ["10", "10"] and {each["kind"] for each in lines} == {"largest"}
 
 
 def test_unknown_positions_in_a_true_array_are_placeholders(run):

@@ -34,7 +34,7 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> Any:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = add_report_arguments(parser)
     group.add_argument(
-        "--trial-seconds", type=whole, default=20, metavar="N",
+        "--trial-seconds", type=whole, default=15, metavar="N",
         help="CPU time for trying the other ways of unknown branches, in all (default: %(default)s; 0 tries none)",
     )  # fmt: skip
     group.add_argument(

@@ -191,7 +191,8 @@ class UnknownNumber(Unknown):
         assumptions = current_assumptions()
         number = assumptions.number(whole=self.kind is int) if self.assumed is None else self.assumed
         if number is None and (may_be_length or self.stand_in is not None):
-            number = assumptions.chosen_length(*(self.bounds or (0, math.inf))[:2], self.stand_in)
+            low, high, _ = self.bounds or Range(0, math.inf)
+            number = assumptions.chosen_length(low, high, self.stand_in)
         if number is None:
             raise needs_value(self.origin, branch=False, assumptions=assumptions)
         if self.kind is int:

@@ -275,6 +275,12 @@ def _as_array(unknown: Any) -> UnknownArray:
     return unknown if isinstance(unknown, UnknownArray) else UnknownArray((), unknown.kind, special=unknown.special)
 
 
+@functools.lru_cache(maxsize=256)
+def _filled(value: float, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Read-only, so that a loop over the elements of unknown arrays can share them."""
+    return np.broadcast_to(np.array(value, dtype), shape)
+
+
 class _Memory:
     """What an unknown array shares with its views, and with the tensors that it came from or became."""
 
@@ -290,7 +296,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
     stand_in: Any = None  # for counts of choices, if those are spread evenly
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, origin: str = COMPUTED, special: int = 0) -> None:
-        self.ones, self.origin = np.broadcast_to(np.ones((), dtype), shape), origin
+        self.ones, self.origin = _filled(1, np.dtype(dtype), tuple(shape)), origin
         self.memory = _Memory(special if self.ones.dtype.kind in "fc" else special & ZERO)
         if not Exits.any_made:
             Exits.any_made = True
@@ -328,7 +334,7 @@ class UnknownArray(Unknown, NDArrayOperatorsMixin):
     def placeholders(self, dtype: Any) -> Any:
         if self.marked is not None:
             return self.marked
-        return np.broadcast_to(np.array(MARK if np.dtype(dtype).kind in "fc" else 0, dtype), self.shape)
+        return _filled(MARK if np.dtype(dtype).kind in "fc" else 0, np.dtype(dtype), self.shape).view()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         bare = self.bare(dtype)

@@ -153,7 +153,7 @@ def _keep(fake: Any, compute: Callable[[], Tensor], stage: Stage, depth: int) ->
 
 def _choose(op: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
     indices, choices = tensors_in((result,))[-1], choices_in(op, args, kwargs)
-    shape, dim = indices._meta.shape, op.bound(args, kwargs).get("dim")
+    shape, dim = indices._meta.shape, op.bound(args, kwargs).get("dim") or 0
 
     def in_turn() -> Tensor:
         """Each row has distinct indices. The first columns of a sort are spread evenly too."""
@@ -182,6 +182,8 @@ def _follow(op: Operator, compares_pairs: bool, args: Args, kwargs: Kwargs, resu
     stage = max(each.stage for each in spreads)
     if compares_pairs and stage is Stage.INDICES:  # with labels, and so not a count of each index
         return
+    if stage is not Stage.INDICES and op.is_pointwise and any(map(_is_pattern, reads)):
+        return
     waiting = iter(reads)
     call = map_tensors(lambda _: next(waiting), (args, kwargs))
 
@@ -197,6 +199,12 @@ def _follow(op: Operator, compares_pairs: bool, args: Args, kwargs: Kwargs, resu
 
     for at, output in enumerate(tensors_in((result,))):
         _keep(output, lambda at=at: results()[at], _stage_after(op, stage), depth)  # type: ignore[misc]
+
+
+def _is_pattern(read: Any) -> bool:
+    """Known data that vary. How many choices meet them depends on where those lie, as with a detector's anchors."""
+    source = read.source
+    return isinstance(source, Operand) and not (source.value and source.value.uniform) and source.meta.numel > 1
 
 
 def _stage_after(op: Operator, stage: Stage) -> Stage:
