@@ -154,7 +154,7 @@ def test_patched_functions_can_be_pickled_in_a_mode(mode):
     functions = {
         name: getattr(site.owner, site.name)
         for site in sites
-        if isinstance(site.owner, types.ModuleType) and (name := f"{site.owner.__name__}.{site.name}") in names
+        if site and isinstance(site.owner, types.ModuleType) and (name := f"{site.owner.__name__}.{site.name}") in names
     }
     assert {"torch.load", "torch.cuda.device_count", "torch.tensor"} <= functions.keys()
     functions |= {"from_numpy": torch.from_numpy, "method": torch.Tensor.new_tensor}

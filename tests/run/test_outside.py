@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import types
 from pathlib import Path
@@ -130,6 +131,15 @@ def test_overlayfs_refuses_to_copy_much_for_a_rename(run, monkeypatch):
     assert ran.out == "1\n" and "--overlay python" in ran.err
 
 
+@pytest.fixture
+def own_tree(project, monkeypatch):
+    """A current folder apart from pytest's, which has more entries than overlayfs gets a skeleton for."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.mkdir(here := os.path.join(folder, "project"))
+        monkeypatch.chdir(here)
+        yield
+
+
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare")
 @pytest.mark.parametrize("overlay", ["kernel"])
 @pytest.mark.parametrize(
@@ -140,7 +150,7 @@ def test_overlayfs_refuses_to_copy_much_for_a_rename(run, monkeypatch):
         ("echo 1 > /proc/sys/user/max_user_namespaces", False),
     ],
 )
-def test_the_overlay_is_chosen_by_what_the_system_allows(start, setup, is_overlayfs):
+def test_the_overlay_is_chosen_by_what_the_system_allows(start, own_tree, setup, is_overlayfs):
     """As a user with no privileges, in namespaces of the test's own."""
     Path("../beside").write_text("real")
     Path("probe.py").write_text("""

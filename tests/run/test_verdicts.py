@@ -311,7 +311,8 @@ def visible(monkeypatch):
         ("hold(1)", 4),
     ],
 )
-def test_the_script_chooses_its_gpus_until_it_uses_cuda(judge, before, count):
+def test_the_script_chooses_its_gpus_until_it_uses_cuda(judge, before, count, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # importing Lightning sets it
     assert judge(f"{before}\n{SETS.format('2')}print(torch.cuda.device_count())", "--gpus", 4)["out"] == f"{count}\n"
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor
 
+from torch_fake._torch.classes import wrapped_by
 from torch_fake._torch.dispatcher import DisableTorchFunction, python_dispatch_is_off, real_kernels
 from torch_fake._torch.tensors import raw_storage
 from torch_fake.engine.arguments import Args, Kwargs
@@ -63,7 +64,8 @@ def _share_with_fake(engine: Engine, real: Tensor) -> None:
 
 
 def _is_borrowed(real: Tensor) -> bool:
-    return real.is_cpu and real.layout is torch.strided and not raw_storage(real).resizable()
+    is_plain = real.is_cpu and real.layout is torch.strided and not wrapped_by(real)
+    return is_plain and not raw_storage(real).resizable()
 
 
 @patch(torch, "from_numpy", why="an unknown array has no memory to share, and a real one may get unknown writes")
