@@ -162,3 +162,9 @@ def test_padding_round_trip_on_real_tensors(lengths):
     assert torch.equal(padded, states * mask[..., None]) and torch.equal(
         states.grad, mask[..., None].expand(-1, -1, 3).float()
     )
+
+
+def test_part_that_is_not_supplied_is_named():
+    with supplying() as mode, pytest.raises(ModuleNotFoundError):
+        importlib.import_module("flash_attn.modules.mha")
+    assert "has no flash_attn.modules. Run with --no-flash-attn" in next(iter(mode.notes)).text

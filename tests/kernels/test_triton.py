@@ -3,6 +3,7 @@ import torch
 
 import torch_fake
 from torch_fake import FakeTensorMode
+from torch_fake.engine.values.finiteness import assume_healthy
 from torch_fake.sanitizer import CUDASanitizer, CUDASanitizerErrors
 
 triton = pytest.importorskip("triton")
@@ -195,3 +196,26 @@ def test_sanitizer_sees_a_launch_on_its_stream():
         source, target = ones(2)
         with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(CUDASanitizerErrors, match="copy_row"):
             copy_row[(1,)](source, target, 64)
+
+
+@triton.jit
+def running_maximum(source, best, idle):
+    unused = tl.load(idle)  # noqa: F841
+    tl.store(best, tl.maximum(tl.load(best), tl.load(source)))
+
+
+def test_start_value_of_an_accumulator_is_not_its_result(mode):
+    assume_healthy(mode)
+    best, idle = (torch.full((1,), -torch.inf, device="cuda") for _ in range(2))
+    running_maximum[(1,)](torch.empty(1, device="cuda"), best, idle)
+    assert not best.isinf()
+
+
+def test_triton_op_costs_what_its_launches_do(mode):
+    @torch.library.triton_op("test_triton::product", mutates_args=())
+    def product(a: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(a)
+        torch.library.wrap_triton(matmul)[(4, 4)](a, a, out, 256)
+        return out
+
+    assert measured(mode, lambda: product(torch.empty(256, 256, device="cuda"))).forward_flops == 2 * 256**3

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch_fake.patching import patch, ways
+from torch_fake.patching.activation import this_thread
 from torch_fake.patching.interrupts import Undo
 
 
@@ -38,6 +39,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 _sources: dict[str, list[_Source]] = {}
 _distributions: dict[str, _Distribution] = {}
+_remedies: dict[str, str] = {}  # for a part of the package that is not supplied
 
 
 def add_module(name: str, contents: Callable[[], dict[str, Any]], is_wanted: Callable[[], bool]) -> None:
@@ -47,8 +49,8 @@ def add_module(name: str, contents: Callable[[], dict[str, Any]], is_wanted: Cal
         add_module(package, dict, is_wanted)
 
 
-def add_distribution(name: str, version: str, module: str) -> None:
-    _distributions[name] = _Distribution(name, version, module)
+def add_distribution(name: str, version: str, module: str, remedy: str) -> None:
+    _distributions[name], _remedies[module] = _Distribution(name, version, module), remedy
 
 
 def is_supplied(module: ModuleType) -> bool:
@@ -63,7 +65,13 @@ class _Finder(Loader):
     """It is the last of the finders, so whatever is installed comes first."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, origin=_ORIGIN, is_package=True) if _wanted(name) else None
+        if _wanted(name):
+            return ModuleSpec(name, self, origin=_ORIGIN, is_package=True)
+        package = name.partition(".")[0]
+        if _wanted(package) and is_supplied(sys.modules[package]):
+            remedy = _remedies.get(package, "Describe its functions with torch_fake.register_kernel")
+            this_thread.engine.notes.add(f"{package} is not installed, and its stand-in has no {name}. {remedy}.")
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         module.__file__ = __file__

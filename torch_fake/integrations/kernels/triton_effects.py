@@ -11,6 +11,7 @@ import builtins
 import collections
 import functools
 import inspect
+import itertools
 import math
 import operator
 import textwrap
@@ -133,8 +134,7 @@ class _Launch:
         return (result,) * len(dtypes) if isinstance(dtypes, tuple) else result
 
     def _count(self, elements: dict[int, float], pointer: Block) -> None:
-        for target in pointer.targets:
-            elements[target] = elements.get(target, 0) + (self.repeats and self.repeats * pointer.numel)
+        _add(elements, dict.fromkeys(pointer.targets, self.repeats and self.repeats * pointer.numel))
 
     def _dot(self, left: Block, right: Block) -> Block:
         effects = self.effects
@@ -158,6 +158,7 @@ class _Frame:
         self.body = _parsed(getattr(kernel, "src", None) or inspect.getsource(function))
         self.launch, self.names = launch, {name: plain(value) for name, value in arguments.items()}
         self.results: list[Any] = []
+        self.unread: dict[str, dict[int, float]] = {}
 
     def run(self) -> Any:
         self.execute(self.body)
@@ -168,6 +169,8 @@ class _Frame:
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:
+            case ast.Assign([ast.Name(name)], value):
+                self._assign_name(name, value)
             case ast.Assign(targets, value):
                 result = self.value(value)
                 for target in targets:
@@ -192,6 +195,15 @@ class _Frame:
             case _:
                 raise NotFollowed(f"it has a `{type(node).__name__.lower()}` statement")
         return False
+
+    def _assign_name(self, name: str, value: ast.expr) -> None:
+        """A load counts only once its variable is read, since the compiler removes the others."""
+        effects = self.launch.effects
+        loaded, effects.loaded = effects.loaded, {}
+        self.names[name] = self.value(value)
+        fresh, effects.loaded = effects.loaded, loaded
+        is_load = isinstance(value, ast.Call) and getattr(value.func, "attr", "") == "load"
+        _add(self.unread.setdefault(name, {}) if is_load else loaded, fresh)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -235,11 +247,11 @@ class _Frame:
         """The first pass counts for all. Later ones find the writes that depend on what the loop carries."""
         repeats = self.launch.repeats
         self.launch.repeats = repeats and trips and repeats * trips
-        while True:
+        for passes in itertools.count(1):
             before = self.names.copy()
             self.execute(body)
             self.names, self.launch.repeats = _merged(before, self.names), 0
-            if self.names == before:
+            if passes > 1 and self.names == before:
                 break
         self.launch.repeats = repeats
 
@@ -248,6 +260,7 @@ class _Frame:
             case ast.Constant(constant):
                 return constant
             case ast.Name(name):
+                _add(self.launch.effects.loaded, self.unread.pop(name, {}))
                 return self.names[name] if name in self.names else plain(self.outer[name])
             case ast.Attribute(owner, name):
                 return _attribute(self.value(owner), name)
@@ -315,6 +328,11 @@ class _Frame:
                 return self.launch.call(name, args, options)
             raise NotFollowed(f"it calls {name or function}, which is no `jit` function")
         return plain(function(*args, **options))  # as Triton's compiler does with constants
+
+
+def _add(elements: dict[int, float], more: dict[int, float]) -> None:
+    for target, count in more.items():
+        elements[target] = elements.get(target, 0) + count
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:

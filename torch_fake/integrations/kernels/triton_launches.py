@@ -77,9 +77,10 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _forget_start_value(accumulator: Tensor) -> None:
     """A running maximum starts at minus infinity and a sum at zero. Neither says that the result is not finite."""
-    value = accumulator._contents.value if isinstance(accumulator, FakeTensor) else None
-    if value is not None and value.uniform:
+    contents = accumulator._contents if isinstance(accumulator, FakeTensor) else None
+    if contents is not None and contents.value is not None and contents.value.uniform:
         make_unknown(accumulator)
+        contents.special, contents.added, contents.unexamined = 0, 0, None
 
 
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 
+from torch_fake._torch.custom_ops import registered_fake_kernel
+from torch_fake._torch.triton_ops import is_triton_op, launching_directly
+from torch_fake.costs.records import USER_COSTS
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, explain
+from torch_fake.engine.inference.outcomes import Call
+from torch_fake.engine.operators import Operator, handler
 from torch_fake.integrations.common.native_kernels import refusal
 from torch_fake.integrations.kernels.triton_effects import python_function
 from torch_fake.integrations.kernels.triton_launches import launch
@@ -79,6 +84,23 @@ def _bench(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> list[floa
 def _without_disk_cache(original: Any, tuner: Any, key: Any, configs: Any, benchmark: Any) -> bool:
     benchmark()
     return False
+
+
+def _is_undescribed_triton_op(op: Operator) -> bool:
+    return is_triton_op(op.func.name()) and str(op.func) not in USER_COSTS
+
+
+@handler(
+    _is_undescribed_triton_op,
+    when=lambda *args, **kwargs: Scope.SHAPES_ONLY.is_active(),
+    reason="composite",
+    observed=False,
+)
+def _run_triton_op(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """It costs what its launches and temporaries do."""
+    function: Any = registered_fake_kernel(call.func)
+    with call.engine.intercepting(), launching_directly():
+        return function(*args, **kwargs)
 
 
 def _device_properties(device: int) -> dict[str, int]:

@@ -16,6 +16,7 @@ from torch_fake.patching import Scope, patch, ways
 from torch_fake.patching.activation import this_thread
 
 _VERSIONS = {2: "2.8.3", 3: "3.0.0"}
+_REMEDY = "Run with --no-flash-attn, or describe what is missing with torch_fake.register_kernel"
 _HUB_NAME = re.compile(r"flash[-_]att(?:n|ention)[-_]?([23]?)$")
 # Libraries import these wherever they find flash-attn, and seldom call them.
 _LOW_LEVEL = [
@@ -48,8 +49,7 @@ def _noting(function: Callable[..., Any], note: str) -> Callable[..., Any]:
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> Any:
     problem = f"flash-attn is not installed, and its stand-in has no {name}."
-    remedy = "Run with --no-flash-attn, or describe the function with torch_fake.register_kernel."
-    raise UnsupportedOperatorException(explain(problem, describe_call(name, args, kwargs), remedy))
+    raise UnsupportedOperatorException(explain(problem, describe_call(name, args, kwargs), f"{_REMEDY}."))
 
 
 def _contents(file: str, version: int, origin: str = "") -> dict[str, Any]:
@@ -93,5 +93,5 @@ for _module, _file, _version in (
     ("flash_attn_interface", "version3", 3),
 ):
     supplied.add_module(_module, functools.partial(_contents, _file, _version), is_wanted)
-supplied.add_distribution("flash_attn", _VERSIONS[2], "flash_attn")
-supplied.add_distribution("flash_attn_3", _VERSIONS[3], "flash_attn_interface")
+supplied.add_distribution("flash_attn", _VERSIONS[2], "flash_attn", _REMEDY)
+supplied.add_distribution("flash_attn_3", _VERSIONS[3], "flash_attn_interface", _REMEDY)
