@@ -11,6 +11,7 @@ from torch import nn
 from torch._functorch.aot_autograd import aot_export_module
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.testing import assert_close
 
@@ -143,3 +144,22 @@ def test_inductors_kernels_never_meet_a_fake():
     with FakeTensorMode() as mode:
         inside = compiled(x := torch.ones(2))
     assert mode.is_our_fake(inside) and mode.is_our_fake(compiled(x))
+
+
+def test_make_fx_and_fake_tensor_prop_bind_sizes_that_depend_on_data():
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        graph = make_fx(lambda x: x.nonzero())(x := torch.randn(5))
+        FakeTensorProp(graph, mode).propagate(x + 1)
+    node = graph.graph.output_node().args[0]
+    assert node.meta["unbacked_bindings"] and isinstance(node.meta["val"].shape[0], torch.SymInt)
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_table_on_meta_takes_indices_on_the_cpu_as_in_eager(layer):
+    def program():
+        result = layer(10, 3, device="meta")(torch.tensor([[1, 2]]))
+        return result.shape, result.device
+
+    expected = program()
+    with FakeTensorMode():
+        assert program() == expected

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,4 +113,6 @@ def _for_inductor(module: GraphModule, size_count: int) -> GraphModule:
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         node.meta = {key: value for key, value in node.meta.items() if key in ("stack_trace", "nn_module_stack")}
-    return GraphModule(module, graph)
+    attributes = {node.target: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+    subgraphs = {name: _for_inductor(each, 0) for name, each in attributes.items() if isinstance(each, GraphModule)}
+    return GraphModule(attributes | subgraphs, graph)

@@ -82,6 +82,10 @@ class Session(TorchFunctionMode):
         """Whether this operator may be a node of the graph."""
         return True
 
+    def call_subgraph(self, function: Any, args: Args) -> Any:
+        """Run a function of the program's that a higher-order operator was given."""
+        return function(*args)
+
     def call_higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         return record_higher_order(self, op, args, kwargs)
 

@@ -69,10 +69,8 @@ def _one_row(tensor: Tensor) -> Tensor:
 class _Subgraph(Recorder):
     """Runs a function on its parameters. Every other tensor that it uses is added to `captured`."""
 
-    def __init__(
-        self, node: _Node, function: Function, parameters: Sequence[Tensor], captured: dict[int, Tensor]
-    ) -> None:
-        session, outer = node.session, node.outer
+    def __init__(self, node: _Node, function: Function, parameters: Sequence[Tensor]) -> None:
+        session, outer, captured = node.session, node.outer, node.captured
         super().__init__(session.mode, session.locator, session.fake_for)
         self.decompositions, self.detaches, self.check = outer.decompositions, outer.detaches, outer.check
         self._parameters, self._captured = list(map(self.bind, parameters)), captured
@@ -108,7 +106,7 @@ class _Node:
         self.captured: dict[int, Tensor] = {}
 
     def run(self, function: Function, parameters: Sequence[Tensor], extra: Sequence[Any]) -> _Subgraph:
-        return _Subgraph(self, lambda *given: function(*given, *extra), parameters, self.captured)
+        return _Subgraph(self, lambda *given: self.session.call_subgraph(function, (*given, *extra)), parameters)
 
     @property
     def operands(self) -> tuple[Tensor, ...]:

@@ -60,6 +60,8 @@ def place(engine: Engine, op: Operator, args: Sequence[Any], kwargs: dict[str, A
         return devices.pop() if devices else CPU
     elif op.family in _CROSS_DEVICE or op.func.namespace not in ("aten", "prims"):
         device = inputs[0].device
+    elif op.family in ("embedding", "_embedding_bag") and inputs[0].device == META:
+        return META  # meta kernels check no devices, and programs look up real indices in a table on meta
     else:
         return _common_device(op, args, kwargs)
     if op.family in ("copy", "_to_copy") and META in devices and device != META:

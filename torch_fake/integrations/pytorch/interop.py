@@ -253,6 +253,21 @@ def _record_our_fakes(module: Any) -> None:
     module.HANDLED_TYPES += (FakeTensor,)
 
 
+@for_good(
+    "torch.fx.experimental.symbolic_shapes", "_free_unbacked_symbols_with_path",
+    why="make_fx and FakeTensorProp look for new symbols only in torch's own fakes",
+)  # fmt: skip
+def _find_symbols(original: Function, value: Any, path: Any, real: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(value, FakeTensor):
+        return original(value, path, real, *args, **kwargs)
+    from torch.fx.experimental.symbolic_shapes import CallMethodKey  # loads sympy
+
+    found = {}
+    for method in ("size", "stride", "storage_offset") if value.layout == torch.strided else ("size",):
+        found.update(original(getattr(value, method)(), (*path, CallMethodKey(method)), None, *args, **kwargs))
+    return found
+
+
 def _as_tangent(fake: FakeTensor, expected_meta: Any, expected_type: type | None = None) -> FakeTensor | None:
     """AOTAutograd asks this of a gradient whose class is not the one that it traced with."""
     return fake if expected_type is Tensor else None
