@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_fake._torch import pytree
-from torch_fake._torch.compiler import function_modes, without_top_dispatch_mode
+from torch_fake._torch.compiler import function_modes, set_function_modes, without_top_dispatch_mode
 from torch_fake._torch.flex import flex_outputs, index_with_tensors
 from torch_fake.compiler.graph.graphs import GraphBuilder
 from torch_fake.compiler.graph.recorder import Recorder, Slot
@@ -32,17 +32,26 @@ def record_higher_order(session: Session, op: Any, args: Args, kwargs: Kwargs) -
     args, record = session.swap(args), _RECORDERS.get(op.name())
     is_paused = session.recorder.is_paused
     if record is not None and not is_paused and session.keeps_higher_order(op.name()):
-        with without_top_dispatch_mode() as outer, _watching(session):
+        with without_top_dispatch_mode() as outer, _running(session, is_the_programs=False):
             return record(_Node(session, outer, op), *args, **kwargs)
     if op.name() in _DEPEND_ON_DATA and not is_paused:
         options = "backward= or functionalize=" if op.name() == "while_loop" else "functionalize="
         _refuse(f"{op.name()} cannot be traced with {options}.", args, "Use torch.where.")
-    with _watching(session):
+    with _running(session, is_the_programs=True):
         return run_directly(op, args, kwargs)
 
 
-def _watching(session: Session) -> Any:
-    return contextlib.nullcontext() if session in function_modes() else session
+@contextlib.contextmanager
+def _running(session: Session, *, is_the_programs: bool) -> Iterator[None]:
+    """The session sees the program's calls. The work around them counts as the inside of one function of torch."""
+    modes, caller = function_modes(), session.recorder.grad_mode_of_caller
+    try:
+        set_function_modes([*(mode for mode in modes if mode is not session), *[session] * is_the_programs])
+        session.recorder.grad_mode_of_caller = None if is_the_programs else torch.is_grad_enabled()
+        yield
+    finally:
+        set_function_modes(modes)
+        session.recorder.grad_mode_of_caller = caller
 
 
 def _refuse(problem: str, values: Any, remedy: str = "") -> NoReturn:
@@ -75,7 +84,7 @@ class _Subgraph(Recorder):
         self.decompositions, self.detaches, self.check = outer.decompositions, outer.detaches, outer.check
         self._parameters, self._captured = list(map(self.bind, parameters)), captured
         self._captured_slots: dict[int, Slot] = {}
-        with self:
+        with self, _running(session, is_the_programs=True):
             leaves, self.structure = pytree.tree_flatten(function(*parameters))
         self.results = session.swap(leaves)
         if not all(each is None or isinstance(each, Tensor) for each in self.results):
