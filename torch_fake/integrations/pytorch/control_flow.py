@@ -46,4 +46,7 @@ def _below_other_modes(op: Any, mode: FakeTensorMode, /, *args: Any, **kwargs: A
 @patch("torch._higher_order_ops.utils", "_hop_compile_and_call", why="Dynamo would make fakes of its own")
 def _call_uncompiled(original: Function, function: Function, args: Any, kwargs: Any = None) -> Any:
     """torch's tracers need Dynamo to turn the tensors that a subgraph closes over into operands."""
-    return original(function, args, kwargs) if torch_is_tracing() else function(*args, **(kwargs or {}))
+    if torch_is_tracing():
+        return original(function, args, kwargs)
+    function = functools.partial(function, **kwargs) if kwargs else function
+    return function(*args) if running.session is None else running.session.call_subgraph(function, args)
