@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import aot_function, make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import aot_export_module
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_fake import FakeTensorMode, UnsupportedFakeTensorException, is_fake, maybe_get_fake_mode
 
@@ -24,9 +26,11 @@ class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         self.project = nn.Linear(16, 16)
+        self.scale = torch.ones(16, device=GPU, dtype=torch.half)
 
     def forward(self, x):
         y = self.project(x) + torch.arange(16, device=x.device) + torch.ones(16).to(x)
+        y = y * self.scale + torch.tensor(1, device=x.device)
         return (F.scaled_dot_product_attention(y, y, y).sum(),)
 
 
@@ -137,6 +141,23 @@ def test_the_users_backend_gets_a_graph(inside):
         (loss,) = torch.compile(model, backend=backend, mode="mine")(x)
     loss.backward()
     assert seen == ["mine"] and model.project.weight.grad.device == GPU
+
+
+def test_a_backend_made_of_aot_autograd_gets_forward_and_backward(mode):
+    seen, layer = [], nn.Linear(3, 3, device=GPU)
+    backend = aot_autograd(fw_compiler=lambda graph, _: seen.append(graph) or make_boxed_func(graph))
+    torch.compile(layer, backend=backend)(torch.randn(2, 3, device=GPU)).sum().backward()
+    assert len(seen) == 2 and layer.weight.grad.device == GPU
+
+
+def test_a_mode_above_ours_may_decline(mode):
+    class Declining(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return NotImplemented if types else func(*args, **kwargs or {})
+
+    x = torch.randn(2, 3)
+    with Declining():
+        assert x.t().shape == (3, 2)
 
 
 def test_inductors_kernels_never_meet_a_fake():

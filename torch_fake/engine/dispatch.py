@@ -80,6 +80,9 @@ class Engine(Block, TorchDispatchMode):
         return plan(args, kwargs)
 
     def _miss(self, op: Operator, key: Key, args: Args, kwargs: Kwargs) -> Any:
+        if mode_in_fake_slot() is self:  # a mode above has declined, and torch has turned to the tensor
+            with _Intercepting(None):
+                return self._miss(op, key, args, kwargs)
         strangers = [tensor for tensor in tensors_in(args, kwargs) if not self.is_our_fake(tensor)]
         if any(map(_dispatches_itself, strangers)):
             return NotImplemented
@@ -187,7 +190,7 @@ def _dispatches_itself(tensor: Tensor) -> bool:
 class _Intercepting(Block):
     """If the slot is still taken when a dispatch ends, torch aborts the process."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None) -> None:
         self._engine = engine
 
     def _way_back(self) -> Undo:

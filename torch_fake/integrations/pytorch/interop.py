@@ -79,9 +79,8 @@ def for_good(owner: Any, name: str, *, why: str) -> Callable[[Function], Functio
 
             upstream.hide_from_dynamo(patched.__code__)
             setattr(found, name, classmethod(patched) if isinstance(stored, classmethod) else patched)
-            for module in list(sys.modules.values()) if isinstance(found, ModuleType) else ():
-                if issubclass(type(module), ModuleType) and _namespace(module).get(name) is original:
-                    _namespace(module)[name] = patched  # as after `from x import f`
+            if isinstance(found, ModuleType):
+                _replace_everywhere(name, original, patched)
 
         patch(owner, name, way=ways.once, why=why)(install)
         return replacement
@@ -89,8 +88,13 @@ def for_good(owner: Any, name: str, *, why: str) -> Callable[[Function], Functio
     return declare
 
 
-def _namespace(module: ModuleType) -> dict[str, Any]:
-    return object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+def _replace_everywhere(name: str, old: Any, new: Any) -> None:
+    """Also in the modules that have run `from x import name`."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            if namespace.get(name) is old:
+                namespace[name] = new
 
 
 # Which mode a tool works in.
@@ -226,6 +230,11 @@ def _dispatch(original: Function, mode: Any, func: Any, types: Any, args: Args =
     return _device_for_cpp(args[0], result) if func is _DEVICE else result
 
 
+@patch(TorchFakeMode, "avoid_device_init", way=ways.value, why="it would move small constants to a real GPU")
+def _avoid_device_init(original: property) -> property:
+    return property(lambda mode: this_thread.engine is not None or original.__get__(mode))
+
+
 @patch(TorchFake, way=ways.once, why="C++ would answer `is_cuda` and `is_meta` for the carrier")
 def _answer_for_the_gpu(kind: Any) -> None:
     kind.is_cuda = property(lambda fake: fake.device.type == "cuda")
@@ -250,7 +259,7 @@ def _create_node(
     why="make_fx would leave out the operators on a fake that is no argument, such as a weight",
 )  # fmt: skip
 def _record_our_fakes(module: Any) -> None:
-    module.HANDLED_TYPES += (FakeTensor,)
+    _replace_everywhere("HANDLED_TYPES", module.HANDLED_TYPES, (*module.HANDLED_TYPES, FakeTensor))
 
 
 @for_good(
@@ -266,6 +275,14 @@ def _find_symbols(original: Function, value: Any, path: Any, real: Any = None, *
     for method in ("size", "stride", "storage_offset") if value.layout == torch.strided else ("size",):
         found.update(original(getattr(value, method)(), (*path, CallMethodKey(method)), None, *args, **kwargs))
     return found
+
+
+@for_good(
+    "torch._subclasses.functional_tensor:FunctionalTensorMode", "__torch_dispatch__",
+    why="AOTAutograd would refuse a fake that the traced code keeps as a constant",
+)  # fmt: skip
+def _functionalize(original: Function, mode: Any, func: Any, types: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(mode, func, tuple(kind for kind in types if kind is not FakeTensor), *args, **kwargs)
 
 
 def _as_tangent(fake: FakeTensor, expected_meta: Any, expected_type: type | None = None) -> FakeTensor | None:
@@ -297,7 +314,10 @@ def _inductor(original: Function, backend: Any, graph: Any, inputs: Any, *args: 
     return original(backend, graph, inputs, *args, **kwargs)
 
 
-@patch("torch._dynamo.convert_frame", "_compile", why="Dynamo knows torch's functions by identity, and not our patches")
+@patch(
+    "torch._dynamo.convert_frame", "_compile", "compile_frame",
+    why="Dynamo knows torch's functions by identity, and not our patches",
+)  # fmt: skip
 def _read_frame(original: Function, *args: Any, **kwargs: Any) -> Any:
     outer, active = _thread.aside, mode_in_fake_slot()
     with unset_fake_temporarily() as engine, contextlib.ExitStack() as lift:
