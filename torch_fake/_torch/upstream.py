@@ -1,14 +1,15 @@
 """torch's own fake tensors, Dynamo and Inductor. No other file imports them. The last two take seconds to load."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 import torch
 from torch._guards import TracingContext, tracing
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental import proxy_tensor
 
 TorchFake: Any = fake_tensor.FakeTensor
 TorchFakeMode: Any = fake_tensor.FakeTensorMode
@@ -22,7 +23,21 @@ def torch_is_tracing() -> bool:
     """Whether one of torch's tracers is at work on this thread, with fakes of its own or on ours."""
     if isinstance(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE), TorchFakeMode):
         return True
-    return TracingContext.try_get() is not None or get_proxy_mode() is not None or torch.compiler.is_exporting()
+    return (
+        TracingContext.try_get() is not None
+        or proxy_tensor.get_proxy_mode() is not None
+        or torch.compiler.is_exporting()
+    )
+
+
+@contextlib.contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """`make_fx` then keeps no real value beside an operator's result."""
+    limit, proxy_tensor.CONSTANT_NUMEL_LIMIT = proxy_tensor.CONSTANT_NUMEL_LIMIT, -1
+    try:
+        yield
+    finally:
+        proxy_tensor.CONSTANT_NUMEL_LIMIT = max(limit, proxy_tensor.CONSTANT_NUMEL_LIMIT)  # threads may overlap
 
 
 def users_backend(backend: Any) -> Any:

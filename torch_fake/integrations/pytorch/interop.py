@@ -235,6 +235,13 @@ def _avoid_device_init(original: property) -> property:
     return property(lambda mode: this_thread.engine is not None or original.__get__(mode))
 
 
+@patch("torch.fx.experimental.proxy_tensor", "proxy_call", why="it would fold small constants on a real GPU")
+def _record_operator(original: Function, mode: Any, func: Any, pre_dispatch: bool, args: Args, kwargs: Kwargs) -> Any:
+    is_for_gpu = isinstance(device := kwargs.get("device"), torch.device) and from_carrier(device).type == "cuda"
+    with upstream.without_constant_folding() if is_for_gpu else contextlib.nullcontext():
+        return original(mode, func, pre_dispatch, args, kwargs)
+
+
 @patch(TorchFake, way=ways.once, why="C++ would answer `is_cuda` and `is_meta` for the carrier")
 def _answer_for_the_gpu(kind: Any) -> None:
     kind.is_cuda = property(lambda fake: fake.device.type == "cuda")
