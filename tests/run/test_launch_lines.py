@@ -108,3 +108,14 @@ def test_cluster_commands_run_one_task_here(line, names, expected):
     printed = subprocess.run(words, env={"PATH": os.defpath}, capture_output=True, text=True, check=True).stdout
     variables = dict(entry.split("=", 1) for entry in printed.splitlines())
     assert " ".join(variables[name] for name in names.split()) == expected
+
+
+def test_accelerate_finds_the_gpus_that_it_asks_for(run):
+    pytest.importorskip("accelerate")
+    source = """
+    from accelerate.commands import launch
+    launch._run_torchrun, original = lambda options: print(options.nproc_per_node), launch._run_torchrun
+    try: launch.launch_command(launch.launch_command_parser().parse_args(["--num_processes", "4", "train.py"]))
+    finally: launch._run_torchrun = original
+    """
+    assert run(source).out == "4\n"
