@@ -25,7 +25,7 @@ def only_warning(calls):
 
 def test_the_recompile_limit_warns_once():
     def check():
-        compiled = torch_fake.compile(lambda x, step: x + step, backend=(counter := CompileCounter()))
+        compiled = torch_fake.compile(lambda x, step: x + step, backend=(counter := CompileCounter()), dynamic=False)
         results = []
         message = only_warning(lambda: results.extend([compiled(X, step).item() for step in range(2000)]))
         assert results == list(range(2000)) and counter.frame_count == 8
@@ -43,13 +43,13 @@ def test_a_frame_that_never_gives_a_graph_is_left_alone_in_the_end():
     within_caps(check)
 
 
-def test_a_frame_that_reads_too_many_values_is_traced_once_and_runs_eagerly():
+def test_a_frame_that_reads_too_many_values_is_traced_once():
     def check():
         rows = {index: types.SimpleNamespace() for index in range(250_000)}
         compiled = torch_fake.compile(lambda x: x + len(list(rows.values())), backend="eager")
         assert compiled(X) == compiled(X + 0) == len(rows)
-        (attempt,) = compiler.metrics()
-        assert "reads more than 200,000 Python values" in attempt.failure
+        attempt, segment = compiler.metrics()
+        assert "reads more than 200,000 Python values" in attempt.failure and segment.outcome == "compiled"
 
     within_caps(check)
 

@@ -1,4 +1,4 @@
-"""Frames that a graph cannot hold run eagerly, with their side effects exactly once."""
+"""Frames that one graph cannot hold have their side effects exactly once."""
 
 import contextlib
 import io
@@ -36,11 +36,6 @@ def prints(x, state):
 def counts(x, state):
     state.count += 1
     return x * state.count
-
-
-def keeps(x, state):
-    state.last = x * 2
-    return state.last
 
 
 def generates(x, state):
@@ -135,11 +130,10 @@ def rebinds_data(x, state):
 
 
 PROGRAMS = [
-    branches, prints, counts, keeps, generates, catches, recovers, cleans_up, seeds, switches, differentiates, hooks,
+    branches, prints, generates, catches, recovers, cleans_up, seeds, switches, differentiates, hooks,
     rebinds_data, looks_up, divides, factorises, selects,
     lambda x, state: x * random.random(),
     lambda x, state: F.triplet_margin_with_distance_loss(x, x, x, distance_function=lambda a, b: counts(a, state)),
-    lambda x, state: state.log.append(x.sin()),
     lambda x, state: x * state.total.tolist(),
     lambda x, state: x * int(state.total.add_(1)),
     lambda x, state: torch.tensor([state.total.add_(1), x[0]]),
@@ -177,7 +171,7 @@ def history(function):
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_effects_happen_exactly_once(program):
     assert history(torch_fake.compile(program, backend="eager")) == history(program)
-    assert len(compiler.metrics()) <= 2
+    assert sum(attempt.outcome == "eager" for attempt in compiler.metrics()) <= 2
     with pytest.raises(compiler.UnsupportedFrameException, match=r"test_fallback\.py:\d+   \S"):
         history(torch_fake.compile(program, backend="eager", fullgraph=True))
 
@@ -221,7 +215,7 @@ def test_an_encoder_that_skips_padding():
         assert_close(compiled(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
 
 
-def test_only_the_path_with_the_effect_runs_eagerly(capsys):
+def test_only_the_path_with_the_effect_breaks(capsys):
     def program(x, verbose):
         if verbose:
             print("hello")
@@ -230,7 +224,12 @@ def test_only_the_path_with_the_effect_runs_eagerly(capsys):
     compiled = torch_fake.compile(program, backend=(counter := CompileCounter()))
     for size, verbose in ((2, True), (3, True), (3, False), (3, True)):
         compiled(torch.ones(size), verbose)
-    assert counter.frame_count == 1 and capsys.readouterr().out == "hello\n" * 3
+    assert [attempt.outcome for attempt in compiler.metrics() if attempt.name == program.__qualname__] == [
+        "eager",
+        "eager",
+        "compiled",
+    ]
+    assert counter.frame_count == 3 and capsys.readouterr().out == "hello\n" * 3
 
 
 def test_a_handler_that_no_operator_can_reach_leaves_the_graph_whole():

@@ -38,7 +38,7 @@ def test_metrics_logs_and_reset(caplog):
 def test_explain():
     layer = nn.Linear(2, 2)
     explanation = compiler.explain(lambda x: layer(x) * x.sum().item(), torch.ones(1, 2))
-    assert (explanation.graph_count, explanation.op_count) == (1, 2) and "input.shape == (1, 2)" in explanation.guards
+    assert (explanation.graph_count, explanation.op_count) == (3, 4) and "input.shape == (1, 2)" in explanation.guards
     assert "depends on the values" in explanation.break_reasons[0] and ".item()" in str(explanation)
 
 

@@ -9,6 +9,7 @@ import logging
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +20,28 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_fake._torch.compiler import interception
 from torch_fake._torch.symbolic_marks import dynamic_marks, static_marks
 from torch_fake.compiler.frames.unseen import Unsupported
+from torch_fake.compiler.graph.recorder import SYMBOLS
 from torch_fake.compiler.graph.structures import name_of_frame
 from torch_fake.compiler.graph.switches import first_difference, read_switches
-from torch_fake.compiler.jit import submodules
+from torch_fake.compiler.jit import breaks, submodules
 from torch_fake.compiler.jit.backends import Backend, find_backend
-from torch_fake.compiler.jit.capture import Capture, ChooseDimensions
-from torch_fake.compiler.jit.entries import CacheEntry, compiled_entry, describe_refusal, eager_entry, timed
+from torch_fake.compiler.jit.capture import Capture, ChooseDimensions, ChooseNumber
+from torch_fake.compiler.jit.entries import (
+    CacheEntry,
+    GraphFailed,
+    compiled_entry,
+    describe_refusal,
+    eager_entry,
+    timed,
+)
+from torch_fake.compiler.jit.numbers import NumberHistory, can_be_symbol
+from torch_fake.compiler.jit.segments import Segment
 from torch_fake.compiler.reports import CompileError, CompileMetrics, FailureRecord, UnsupportedFrameException, history
 from torch_fake.engine.arguments import Args, Kwargs
 from torch_fake.patching import activation
 
 _MAX_EAGER_ENTRIES = 16
+_MAX_SEGMENTS = 64
 _log = logging.getLogger("torch_fake.compiler")
 # One frame is compiled at a time. Frames run outside the lock, whether compiled or eagerly.
 _lock = threading.RLock()
@@ -42,10 +54,13 @@ class Options(NamedTuple):
     dynamic: bool | None
     fullgraph: bool
     recompile_limit: int
+    mode: str | None = None
+    options: dict[str, Any] | None = None
 
 
 class Frame:
-    def __init__(self, options: Options, root: Frame | None = None) -> None:
+    def __init__(self, options: Options, root: Frame | None = None, *, is_segment: bool = False) -> None:
+        self._is_segment = is_segment
         self.options, self._root = options, weakref.ref(root or self)
         self.clear()
         with _lock:
@@ -60,10 +75,16 @@ class Frame:
         self._eager: list[tuple[Any, CacheEntry]] = []  # each with the types of the arguments
         self._sizes: dict[str, list[int | None]] = {}  # None for a dimension that has changed
         self._symbolic: dict[str, list[int]] = {}
-        self._has_warned = False
+        self._numbers, self._has_number_symbols = NumberHistory(), False
+        self.segments: dict[tuple[str, ...], tuple[Frame, Any]] = {}  # by their statements, each with its function
+        self._is_full = False
+        self._overflow: CacheEntry | None = None  # for the calls that fit no entry once it is full
         self._number: int | None = None
 
     def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        if breaks.this_thread.run is not None:
+            with breaks.this_thread.run.aside():
+                return self.call(target, args, kwargs)
         thread = submodules.this_thread
         outer, thread.call_module = thread.call_module, None  # a backend's own modules must not be compiled
         try:
@@ -76,13 +97,30 @@ class Frame:
             switches = read_switches()
             entry, fetched = self._find(switches, target, args, kwargs) or self._miss(switches, target, args, kwargs)
             if entry is not None and entry.run is not None:
-                return entry.run(*fetched)
+                try:
+                    return entry.run(*fetched)
+                except GraphFailed:
+                    entry = None
             if entry is None or entry.failure is None:
                 return target(*args, **kwargs)
             with submodules.redirected((self._root() or self)._call_module, target):
-                return target(*args, **kwargs)
+                if self._is_segment or len(self.segments) >= _MAX_SEGMENTS or not breaks.can_break():
+                    return target(*args, **kwargs)
+                return breaks.BrokenRun(self._compile_segment, target).call(args, kwargs)
         finally:
             thread.call_module = outer
+
+    def _compile_segment(self, segment: Segment, target: Any) -> Callable[..., Any]:
+        key = tuple(segment.statements)
+        if key not in self.segments:
+            function = segment.as_function(name_of_frame(target))
+            if len(self.segments) >= _MAX_SEGMENTS:
+                return function
+            self.segments[key] = Frame(self.options, self._root(), is_segment=True), function
+            if len(self.segments) == _MAX_SEGMENTS:
+                _log.info("%s has %d segments, and runs eagerly from now on", name_of_frame(target), _MAX_SEGMENTS)
+        frame, function = self.segments[key]
+        return lambda *arguments: frame.call(function, arguments, {})
 
     def _call_module(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         return (self._children.get(module) or self._frame_for(module)).call(module._call_impl, args, kwargs)
@@ -107,15 +145,15 @@ class Frame:
         return None
 
     def _miss(self, switches: list[Any], target: Any, args: Args, kwargs: Kwargs) -> tuple[CacheEntry | None, Any]:
-        if self._has_warned:
-            return None, ()
-        with _lock:
+        if self._is_full:
+            return self._overflow, ()
+        with _lock, breaks.unprofiled():
             if found := self._find(switches, target, args, kwargs):  # another thread has just compiled it
                 return found
             reason = self._failed_guard(switches, target, args, kwargs)
             if len(self.entries) >= self.options.recompile_limit or len(self._eager) >= _MAX_EAGER_ENTRIES:
-                self._warn(target, reason)
-                return None, ()
+                self._stop_compiling(target, reason)
+                return self._overflow, ()
             entry = self.compile(target, args, kwargs, self._choose_dimensions, reason)
             if entry is None:
                 return None, ()
@@ -131,13 +169,19 @@ class Frame:
             return first_difference(entry.switches, switches) or meaning or "the arguments have other types"
         return None
 
-    def _warn(self, target: Any, reason: str | None) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            problem = f"{name_of_frame(target)} has reached recompile_limit={self.options.recompile_limit}"
-            if len(self.entries) < self.options.recompile_limit:
-                problem = f"{name_of_frame(target)} has given no graph for {_MAX_EAGER_ENTRIES} kinds of calls"
+    def _stop_compiling(self, target: Any, reason: str | None) -> None:
+        if self._is_full:
+            return
+        self._is_full = True
+        problem = f"{name_of_frame(target)} has reached recompile_limit={self.options.recompile_limit}"
+        if len(self.entries) < self.options.recompile_limit:
+            problem = f"{name_of_frame(target)} has given no graph for {_MAX_EAGER_ENTRIES} kinds of calls"
+        if any(entry.has_effects for entry in self.entries):  # it may be breaking its own guards, as by `len(log)`
+            self._overflow = self.entries[0]._replace(run=None, graph=None, failure=problem)
+        if self._overflow is None and not self._is_segment:
             warnings.warn(f"{problem}, and runs eagerly where no graph fits. The last reason: {reason}", stacklevel=5)
+        else:
+            _log.info("%s. The last reason: %s", problem, reason)
 
     def _add_eager(self, entry: CacheEntry, target: Any, args: Args, kwargs: Kwargs) -> CacheEntry:
         """What has changed between two failures of the same kind does not matter, so it is not checked."""
@@ -169,6 +213,11 @@ class Frame:
             if size > 1 and dim not in fixed and (seen[dim] is None or dim in marked)
         ]
 
+    def _choose_number(self, label: str, number: Any) -> bool:
+        is_symbol = self._numbers.has_changed(label, number) and self.options.dynamic is not False
+        self._has_number_symbols |= is_symbol and can_be_symbol(number)
+        return is_symbol and can_be_symbol(number)
+
     def compile(
         self, target: Any, args: Args, kwargs: Kwargs, choose: ChooseDimensions, reason: str | None
     ) -> CacheEntry | None:
@@ -192,8 +241,13 @@ class Frame:
         self, target: Any, args: Args, kwargs: Kwargs, choose: ChooseDimensions, metrics: CompileMetrics
     ) -> CacheEntry | None:
         with timed(metrics, "trace_seconds"):
-            capture, error = self._capture(target, args, kwargs, choose)
-            if error is not None and self._symbolic:  # a symbol cannot do all that a number can
+            self._has_number_symbols = False
+            capture, error = self._capture(target, args, kwargs, choose, self._choose_number)
+            if error is not None and self._has_number_symbols:  # a symbol cannot do all that a number can
+                _log.info("%s is traced again with constant numbers: %s", metrics.name, error)
+                capture.close()
+                capture, error = self._capture(target, args, kwargs, choose)
+            if error is not None and self._symbolic:
                 _log.info("%s is traced again with static sizes: %s", metrics.name, error)
                 capture.close()
                 capture, error = self._capture(target, args, kwargs, lambda name, tensor: [])
@@ -202,11 +256,13 @@ class Frame:
 
     def _entry_for(self, capture: Capture, error: BaseException | None, metrics: CompileMetrics) -> CacheEntry | None:
         target, args, kwargs = capture.target, capture.args, capture.kwargs
-        if error is None and not capture.recorder.tape and not capture.outputs:
+        if error is None and not capture.recorder.tape and all(type(each) in SYMBOLS for each in capture.outputs):
             metrics.outcome = "skipped"
             return eager_entry(capture, None)
         if error is None:
-            entry = compiled_entry(capture, find_backend(self.options.backend), metrics)
+            entry = compiled_entry(
+                capture, find_backend(self.options.backend, self.options.mode, self.options.options), metrics
+            )
             if type(failed := entry.check(target, args, kwargs)) is tuple:
                 metrics.outcome = "compiled"
                 return entry
@@ -220,10 +276,17 @@ class Frame:
         metrics.failure = describe_refusal(error, target)
         if self.options.fullgraph:
             self._raise_refusal(metrics.failure, target, args, kwargs)
-        _log.info("%s runs eagerly: %s", metrics.name, metrics.failure)
+        _log.info("%s is not one graph: %s", metrics.name, metrics.failure)
         return eager_entry(capture, metrics.failure)
 
-    def _capture(self, target: Any, args: Args, kwargs: Kwargs, choose: ChooseDimensions) -> tuple[Capture, Any]:
+    def _capture(
+        self,
+        target: Any,
+        args: Args,
+        kwargs: Kwargs,
+        choose: ChooseDimensions,
+        choose_number: ChooseNumber = lambda label, number: False,
+    ) -> tuple[Capture, Any]:
         symbolic = self._symbolic = {}
 
         def choose_and_note(name: str, tensor: Tensor) -> list[int]:
@@ -231,7 +294,7 @@ class Frame:
                 symbolic[name] = dims
             return dims
 
-        capture = Capture(target, args, kwargs, choose_and_note)
+        capture = Capture(target, args, kwargs, choose_and_note, choose_number)
         try:
             capture.run()
         except (Unsupported, Exception) as error:
@@ -239,7 +302,7 @@ class Frame:
         return capture, None
 
     def _raise_refusal(self, failure: str, target: Any, args: Args, kwargs: Kwargs) -> None:
-        remedy = "Move that out of the frame, or leave out fullgraph=True to run the frame eagerly."
+        remedy = "Move that out of the frame, or leave out fullgraph=True to allow graph breaks."
         error = UnsupportedFrameException(f"{name_of_frame(target)} cannot be one graph: {failure}\n{remedy}")
         error.record = FailureRecord.of(target, args, kwargs, self.options, {})
         raise error

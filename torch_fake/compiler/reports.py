@@ -69,7 +69,7 @@ class Explanation:
 
     def __str__(self) -> str:
         counts = f"graphs: {self.graph_count}, operators: {self.op_count}, guards: {len(self.guards)}"
-        return "\n".join([f"{counts}, frames that run eagerly: {len(self.break_reasons)}", *self.break_reasons])
+        return "\n".join([f"{counts}, frames with breaks: {len(self.break_reasons)}", *self.break_reasons])
 
 
 history: collections.deque[CompileMetrics] = collections.deque(maxlen=1000)

@@ -7,9 +7,9 @@ import types
 from typing import Any
 
 from torch_fake.compiler.frames.guards import class_attribute, same, slot
-from torch_fake.compiler.frames.policy import C_DESCRIPTORS, MEMOISED, Kind
+from torch_fake.compiler.frames.policy import C_DESCRIPTORS, MEMOISED, Kind, container_base
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, UNKNOWN, Member, Returned, Unsupported, is_unseen
-from torch_fake.compiler.frames.world import World, container_base, item_label, name_of
+from torch_fake.compiler.frames.world import World, item_label, name_of
 
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
 _BINDS_WITHOUT_RUNNING = (types.FunctionType, MEMOISED, *C_DESCRIPTORS)
@@ -175,8 +175,23 @@ def store_attribute(world: World, owner: Any, name: str, value: Any, *, bypasses
         raise Unsupported(f"the frame sets .{name} of {world.label(owner)}")
     elif world.source(owner) is None:
         world.escape([value])
-    elif is_unseen(value) or issubclass(type(owner), type) or _own_attribute(world, owner, name) is not value:
-        raise Unsupported(f"the frame changes {world.label(owner)}.{name}")
+    else:
+        is_in_dict = not issubclass(type(owner), type) and not hasattr(type(found), "__set__")
+        if not is_in_dict or not store_entry(
+            world, world.attributes(owner), name, value, f"{world.label(owner)}.{name}"
+        ):
+            raise Unsupported(f"the frame changes {world.label(owner)}.{name}")
+
+
+def store_entry(world: World, container: Any, key: Any, value: Any, label: str) -> bool:
+    """Whether an item of an older container may be set or deleted: that changes nothing, or can be replayed."""
+    is_keyed = issubclass(type(container), dict) and world.is_value(key) and type(key) is not slice
+    if is_keyed and not is_unseen(value) and dict.get(container, key, MISSING) is value:
+        return world.entry(container, key, label) is value or world.may_change(container, key)
+    if not world.may_change(container, MISSING if value is MISSING else key):
+        return not is_keyed and not is_unseen(value) and lookup(world, container, key) is value
+    world.escape([key, value])
+    return True
 
 
 def load_item(world: World, container: Any, key: Any) -> Any:
@@ -217,9 +232,10 @@ def store_item(world: World, container: Any, key: Any, value: Any, *, bypasses_c
         world.run_python(setter, [container, key, value])
     elif world.kind(container) is Kind.LEAF or world.source(container) is None:
         world.escape([key, value])
-    elif is_unseen(value) or lookup(world, container, key) is not value:
+    else:
         shown = item_label(world.label(container), key) if world.is_value(key) else world.label(container)
-        raise Unsupported(f"the frame changes {shown}")
+        if not store_entry(world, container, key, value, shown):
+            raise Unsupported(f"the frame changes {shown}")
 
 
 def contains(world: World, container: Any, key: Any) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch_fake.compiler.frames import access
-from torch_fake.compiler.frames.policy import C_DESCRIPTORS, C_FUNCTIONS, Kind
+from torch_fake.compiler.frames.policy import C_DESCRIPTORS, C_FUNCTIONS, MEMOISED, Kind
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, UNKNOWN, Made, Member, Returned, Unsupported, is_unseen
 from torch_fake.compiler.frames.world import COPIERS, MUTATORS, World, name_of
 
@@ -21,6 +21,15 @@ _READS_NOTHING = {
     "__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__", "__instancecheck__", "__subclasscheck__",
     "mro",
 }  # fmt: skip
+_CHANGES_MORE_THAN_ITEMS = {
+    "__init__",
+    "__setattr__",
+    "__delattr__",
+    "__set__",
+    "__delete__",
+    "__setstate__",
+    "__missing__",
+}
 _ONLY_ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "__init__"}
 
 
@@ -127,6 +136,9 @@ def _call_method(world: World, receiver: Any, name: str, arguments: Arguments) -
     if kind is Kind.NAMESPACE:
         if name not in _READS_NOTHING and (name in MUTATORS or not _may_make(world, receiver)):
             raise _side_effect(f"{name_of(receiver)}.{name}")
+    elif name in ("append", "extend") and world.may_change(receiver, only_appends=True):
+        world.escape(arguments.all())
+        return UNKNOWN
     elif world.source(receiver) is not None and kind is not Kind.LEAF:
         _require_harmless(world, receiver, name, arguments)
     elif name in _ONLY_ADDS and kind is not Kind.LEAF:
@@ -147,7 +159,7 @@ def _require_harmless(world: World, receiver: Any, name: str, arguments: Argumen
         (member,) = arguments.positional
         if world.is_value(member) and (member in receiver) == (name == "add"):
             return  # it changes nothing, as when a module is given the buffer that it already has
-    if name in MUTATORS:
+    if name in MUTATORS and (name in _CHANGES_MORE_THAN_ITEMS or not world.may_change(receiver)):
         raise Unsupported(f"the frame changes {world.label(receiver)} with .{name}")
     if name in COPIERS:
         world.escape([world.attributes(receiver)])
@@ -202,6 +214,8 @@ def _query(world: World, function: Any, arguments: Arguments) -> Any:
     spelled = [_spell(world, label, value) for value in (function, *arguments.all())]
     if not arguments.is_exact:
         raise _side_effect(label)
+    if type(function) is MEMOISED and world.effects.changes:
+        raise Unsupported(f"{label} keeps its results, and a guard would call it before the frame's side effects")
     count = 1 + len(arguments.positional)
     named = ", ".join(f"{name!r}: {text}" for name, text in zip(arguments.named, spelled[count:], strict=True))
     early = world.policy.early(function)

@@ -82,6 +82,11 @@ _TRUSTED_CODE = [
 _TRUSTED_FILES = (*(_STANDARD_LIBRARY + name for name in _TRUSTED_MODULES), "<frozen abc>", "<frozen importlib")
 
 
+def container_base(cls: type) -> Any:
+    """The built-in type whose methods read a container without running any of a subclass's."""
+    return next(base for base in cls.__mro__ if base in CONTAINERS or base is collections.OrderedDict)
+
+
 def _has_no_hidden_state(cls: type) -> bool:
     """Whether every base is written in Python, or is a built-in type whose state the watcher can read."""
     for base in cls.__mro__:
@@ -133,6 +138,14 @@ class Policy:
     def early(self, query: Any) -> Any:
         """The query as it may be called ahead of the work that the watch has put off. It may raise `Unsupported`."""
         return query
+
+    def allows_effect(self) -> bool:
+        """Whether an older container may be changed now. Whoever says so must replay and undo `World.effects`."""
+        return False
+
+    def symbol_for(self, expression: str, label: str, number: int | float, *, is_shared: bool) -> Any:
+        """What stands in for a number that is not to be a constant, or None. Other threads can see a shared one."""
+        return None
 
     def is_temporary(self, attribute: Any) -> bool:
         """Whether it is in its place only during the watch, so that no guard would find it there."""

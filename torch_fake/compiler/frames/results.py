@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_fake.compiler.frames.guards import slot
-from torch_fake.compiler.frames.policy import Kind
+from torch_fake.compiler.frames.policy import Kind, container_base
 from torch_fake.compiler.frames.unseen import MISSING, Unsupported
-from torch_fake.compiler.frames.world import World, container_base, name_of
+from torch_fake.compiler.frames.world import World, name_of
 
 
 class ResultBuilder:

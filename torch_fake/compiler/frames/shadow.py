@@ -19,6 +19,7 @@ from torch_fake.compiler.frames.world import World
 
 Handler = Callable[["Shadow", Instruction], None]
 _HANDLERS: dict[str, Handler] = {}
+_UNREPORTED = "this version of Python ran an instruction without reporting it"
 # Enough to follow an index or a name that the program computes.
 _ARITHMETIC = {
     "+": operator.add, "-": operator.sub, "%": operator.mod,
@@ -35,6 +36,7 @@ class Shadow:
         self.reloaded: str | None = None  # a local whose new value belongs on top
         self.keywords: tuple[str, ...] = ()
         self._awaited_at = 0
+        self._last: Instruction | None = None
 
     def advance(self, instruction: Instruction) -> None:
         """Called just before the interpreter runs the instruction."""
@@ -46,11 +48,17 @@ class Shadow:
         if instruction.kept is not None:
             del stack[instruction.kept :]
         elif self.frame.f_lasti not in self.expected:
-            raise Unsupported("this version of Python ran an instruction without reporting it")
-        self.expected = instruction.followers
+            raise Unsupported(_UNREPORTED)
+        self.expected, self._last = instruction.followers, instruction
         if len(stack) != instruction.depth:
             stack[:] = (stack + [UNKNOWN] * instruction.depth)[: instruction.depth]
         _HANDLERS.get(instruction.name, _refuse)(self, instruction)
+
+    def finish(self) -> None:
+        """Called when the frame returns or yields."""
+        step = self.steps.get(self.frame.f_lasti)
+        if step is not None and step.name in ("RETURN_VALUE", "RETURN_CONST") and step is not self._last:
+            raise Unsupported(_UNREPORTED)
 
     def receive(self, value: Any) -> None:
         self.stack[self._awaited_at], self.awaited = value, None
@@ -135,7 +143,12 @@ def _store_cell(shadow: Shadow, instruction: Instruction) -> None:
 
 @_handles("STORE_GLOBAL DELETE_GLOBAL")
 def _store_global(shadow: Shadow, instruction: Instruction) -> None:
-    raise Unsupported(f"the frame changes the global variable {instruction.argument}")
+    name, namespace = instruction.argument, shadow.frame.f_globals
+    shadow.world.pin(namespace, "globals()")
+    if instruction.name == "DELETE_GLOBAL" or not access.store_entry(
+        shadow.world, namespace, name, shadow.stack[-1], name
+    ):
+        raise Unsupported(f"the frame changes the global variable {name}")
 
 
 @_handles("LOAD_GLOBAL")
@@ -255,7 +268,8 @@ def _operate(shadow: Shadow, instruction: Instruction) -> None:
 def _require_changeable(world: World, target: Any) -> None:
     if is_unseen(target) and target is not PLAIN and world.has_lost_a_container:
         raise Unsupported("the frame changes, in place, a value that may have been there before the call")
-    if world.kind(target) is Kind.CONTAINER and world.source(target) and not isinstance(target, (tuple, frozenset)):
+    is_older = world.kind(target) is Kind.CONTAINER and world.source(target)
+    if is_older and not isinstance(target, (tuple, frozenset)) and not world.may_change(target):
         raise Unsupported(f"the frame changes {world.label(target)} in place")
 
 

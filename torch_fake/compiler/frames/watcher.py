@@ -1,4 +1,4 @@
-"""Runs a call under a trace function, which guards what it reads and stops it before its first side effect."""
+"""Runs a call under a trace function, which guards what it reads and stops it before a change that it cannot replay."""
 
 from __future__ import annotations
 
@@ -40,21 +40,24 @@ class Watcher:
         self._suppressed: dict[int, set[str]] = {}  # by the context managers that have been entered
         self._searched: set[tuple[type, types.CodeType]] = set()
 
-    def load_arguments(self, label: str, target: Any, args: Any, kwargs: Any, names: list[str]) -> None:
-        """Must come first. `names` are those of the leading positional arguments."""
+    def load_arguments(self, label: str, target: Any, args: Any, kwargs: Any, names: list[str]) -> tuple[Any, Any]:
+        """Must come first, and gives the arguments to run with. `names` are those of the leading positional ones."""
         world = self.world
         if type(target) is types.MethodType:
             world.load("target.__self__", "self", target.__self__)
         world.load("target", label, target)
         world.guards.check(f"len(args) == {len(args)}", f"there are {len(args)} positional arguments")
         world.guards.check(f"[*kwargs] == {list(kwargs)!r}", f"the keyword arguments are {list(kwargs)}")
-        for index, value in enumerate(args):
-            world.load(f"args[{index}]", names[index] if index < len(names) else f"args[{index}]", value)
-        for name, value in kwargs.items():
-            world.load(f"kwargs[{name!r}]", name, value)
+        positional = [
+            world.load_argument(f"args[{index}]", names[index] if index < len(names) else f"args[{index}]", value)
+            for index, value in enumerate(args)
+        ]
+        return positional, {
+            name: world.load_argument(f"kwargs[{name!r}]", name, value) for name, value in kwargs.items()
+        }
 
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, or `Unsupported`, or the program's own error. In no case has it changed anything."""
+        """The result, or `Unsupported`, or the program's own error. It has changed nothing but `world.effects`."""
         context, collects = contextvars.copy_context(), gc.isenabled()
         gc.disable()  # or the finalisers of unrelated objects would pass for the program's code
         try:
@@ -189,6 +192,8 @@ class Watcher:
                 self._note_handlers(frame)
         if frame in self._shadows:
             frame.f_trace = self._on_event
+            # From 3.12, code that has run under a trace and a profile function at once is mute until it is set anew.
+            frame.f_trace_opcodes = False
             frame.f_trace_opcodes = True
 
     def _note_handlers(self, frame: types.FrameType) -> None:
@@ -219,12 +224,16 @@ class Watcher:
         was_trusted = frame is self._trusted
         if self._trusted is not None and not was_trusted:
             return
+        if frame in self._shadows and self.refusal is None:
+            self._shadows[frame].finish()
         if was_trusted:
             self._trusted = None
         elif not frame.f_code.co_flags & _GENERATOR:
             self._shadows.pop(frame, None)
             self._catching.discard(frame)
         caller = self._shadows.get(frame.f_back)  # type: ignore[arg-type]
+        if caller:  # from 3.13, an unwatched frame of the same code switches the reports off
+            caller.frame.f_trace_opcodes = True
         awaited = caller and caller.awaited
         # A frame that raises also reports None, and then `__getattr__` or a default may give the real result.
         if caller and awaited and awaited.code is frame.f_code and value is not None:

@@ -5,7 +5,6 @@ Every such object is reached through `load`, so an object that is not registered
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import reprlib
@@ -15,8 +14,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from torch_fake.compiler.frames.effects import CHANGEABLE, Effects
 from torch_fake.compiler.frames.guards import Guards, class_attribute, slot
-from torch_fake.compiler.frames.policy import C_DESCRIPTORS, C_FUNCTIONS, CONTAINERS, MEMOISED, Kind, Policy
+from torch_fake.compiler.frames.policy import C_DESCRIPTORS, C_FUNCTIONS, MEMOISED, Kind, Policy, container_base
 from torch_fake.compiler.frames.unseen import MISSING, PLAIN, UNKNOWN, Bag, Made, Member, Returned, Unsupported
 
 MAX_GUARDS = 200_000
@@ -48,11 +48,6 @@ def name_of(value: Any) -> str:
     return f"a {type(value).__qualname__}"
 
 
-def container_base(cls: type) -> Any:
-    """The built-in type whose methods read a container without running any of a subclass's."""
-    return next(base for base in cls.__mro__ if base in CONTAINERS or base is collections.OrderedDict)
-
-
 class World:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.guards = policy, Guards()
@@ -62,10 +57,12 @@ class World:
         self.has_lost_a_container = self.is_overfull = False
         self.answered: types.CodeType | None = None  # a query whose own frame is about to run
         self.context_variables: set[Any] = set()  # those that the program has set
+        self.effects = Effects(self.contents)
         self._distinct: list[str] = []
         self._loaded: dict[str, Any] = {}
         self._told: dict[str, int] = {}
         self._escaped: set[int] = set()
+        self._read_whole: set[int] = set()  # dicts that go to unwatched code, which cannot take a symbol
         self._kinds: dict[type, Kind] = {}
 
     def kind(self, value: Any) -> Kind:
@@ -113,6 +110,31 @@ class World:
         else:
             self._register(value, guards.fetch(expression, label), label)
         return value
+
+    def load_argument(self, expression: str, label: str, value: Any) -> Any:
+        """The value, or the symbol that the call gets in its place."""
+        is_number = type(value) in (int, float)
+        symbol = self.policy.symbol_for(expression, label, value, is_shared=False) if is_number else None
+        return self.load(expression, label, value) if symbol is None else symbol
+
+    def may_change(self, container: Any, key: Any = MISSING, *, only_appends: bool = False) -> bool:
+        """Get ready for a change to an older container, if it can be replayed. With `key`, that one item is set."""
+        source = self.sources.get(id(container))
+        if source is None or self.kind(container) is not Kind.CONTAINER:
+            return False
+        base = container_base(type(container))
+        if base not in CHANGEABLE or not self.policy.allows_effect():
+            return False
+        if source.variable not in self._distinct:
+            self._distinct.append(source.variable)
+        self.effects.count += 1
+        if issubclass(base, dict) and self.is_value(key) and type(key) is not slice:
+            self.effects.before_setting(container, key)
+        elif base is list and only_appends:
+            self.effects.before_appending(container)
+        else:
+            self.effects.before_any_change(container)
+        return True
 
     def _require_room(self, count: int) -> None:
         if len(self._loaded) + count > MAX_GUARDS:
@@ -169,7 +191,7 @@ class World:
     def entry(self, mapping: dict[Any, Any], key: Any, label: str) -> Any:
         """One item of a dict, by a key that is a plain value."""
         value, source = dict.get(mapping, key, MISSING), self.sources.get(id(mapping))
-        if source is None:
+        if source is None or self.effects.follows_key(mapping, key):
             return value
         spelled = repr(key) if type(key) in (str, int) else self.guards.constant(key)
         if type(mapping) is not dict:
@@ -177,12 +199,18 @@ class World:
         if value is MISSING:
             self.guards.check(f"{spelled} not in {source.variable}", f"{label} does not exist")
             return value
-        return self.load(f"{source.variable}[{spelled}]", label, value)
+        expression = f"{source.variable}[{spelled}]"
+        if type(value) in (int, float) and expression not in self._loaded and id(mapping) not in self._read_whole:
+            symbol = self.policy.symbol_for(expression, label, value, is_shared=True)
+            if symbol is not None:
+                self.effects.put_symbol(mapping, key, symbol)
+                return symbol
+        return self.load(expression, label, value)
 
     def length(self, container: Any) -> int:
         base, source = container_base(type(container)), self.source(container)
         length = base.__len__(container)
-        if source is not None:
+        if source is not None and not self.effects.follows(container):
             measure = "len" if type(container) is base else self.guards.constant(base.__len__)
             self.guards.check(f"{measure}({source.variable}) == {length}", f"len({source.label}) == {length}")
         return length
@@ -192,7 +220,7 @@ class World:
         if not -length <= index < length:
             return MISSING
         value, source = base.__getitem__(sequence, index), self.source(sequence)
-        if source is None:
+        if source is None or self.effects.follows(sequence):
             return value
         index %= length
         fetch = f"{self.guards.constant(base.__getitem__)}({source.variable}, {index})"
@@ -204,8 +232,9 @@ class World:
         base, source = container_base(type(container)), self.source(container)
         members = list(base.__iter__(container))
         values = list(base.values(container)) if issubclass(base, _MAPPINGS) else []
-        if source is None or not self.length(container):
+        if source is None or self.effects.follows(container) or not self.length(container):
             return members + values
+        self._read_whole.add(id(container))
         is_sequence = base in (list, tuple)
         is_plain = all(map(self.is_value, members if is_sequence else values))
         self._require_room(0 if is_plain else len(members))

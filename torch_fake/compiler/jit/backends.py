@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
+
+from torch_fake._torch import compiler_backends as private
 
 Backend = Callable[[GraphModule, list[Tensor]], Callable[..., Sequence[Any]]]
 
@@ -15,18 +19,36 @@ def eager(graph: GraphModule, example_inputs: list[Tensor]) -> Callable[..., Seq
     return graph.forward
 
 
-def inductor(graph: GraphModule, example_inputs: list[Tensor]) -> Callable[..., Sequence[Any]]:
+def inductor(
+    graph: GraphModule, example_inputs: list[Tensor], *, settings: dict[str, Any] | None = None
+) -> Callable[..., Sequence[Any]]:
     from torch_fake.compiler.inductor_bridge import compile_with_inductor
 
-    return compile_with_inductor(graph, example_inputs)
+    with private.inductor_configured(settings or {}):
+        return compile_with_inductor(graph, example_inputs)
 
 
-_BY_NAME = {"eager": eager, "inductor": inductor}
+def find_backend(backend: str | Backend, mode: str | None = None, options: dict[str, Any] | None = None) -> Backend:
+    """As under `torch.compile`, Inductor takes `mode` and `options` as settings, and any other backend as keywords."""
+    if mode is not None and options is not None:
+        raise RuntimeError("compile takes either mode or options, not both")
+    keywords = ({"mode": mode} if mode not in (None, "default") else {}) | ({"options": options} if options else {})
+    if backend == "eager":
+        return eager
+    if backend == "inductor":
+        return functools.partial(inductor, settings=private.inductor_settings(mode, options)) if keywords else inductor
+    function = backend if callable(backend) else _registered(backend)
+    return (
+        functools.update_wrapper(functools.partial(function, **keywords), function, updated=())
+        if keywords
+        else function
+    )
 
 
-def find_backend(backend: str | Backend) -> Backend:
-    if callable(backend):
-        return backend
-    if not isinstance(backend, str) or backend not in _BY_NAME:
-        raise ValueError(f"backend must be one of {list(_BY_NAME)} or a function (gm, example_inputs), not {backend!r}")
-    return _BY_NAME[backend]
+def _registered(name: Any) -> Backend:
+    if not isinstance(name, str) or name not in torch.compiler.list_backends(exclude_tags=()):
+        names = [*dict.fromkeys(["eager", "inductor", *torch.compiler.list_backends()])]
+        raise ValueError(
+            f"backend must be a function (gm, example_inputs) or a registered name such as {names}, not {name!r}"
+        )
+    return private.registered_backend(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -20,12 +20,14 @@ from torch_fake.compiler.frames.guards import class_attribute
 from torch_fake.compiler.frames.results import ResultBuilder
 from torch_fake.compiler.frames.unseen import Unsupported
 from torch_fake.compiler.frames.watcher import Watcher
-from torch_fake.compiler.graph.current import apply_in_session
+from torch_fake.compiler.graph.current import apply_in_session, running
 from torch_fake.compiler.graph.graphs import GraphBuilder
 from torch_fake.compiler.graph.recorder import SYMBOLS
-from torch_fake.compiler.graph.session import Session, tracing_mode
+from torch_fake.compiler.graph.session import Input, Session, tracing_mode
 from torch_fake.compiler.graph.structures import name_of_frame, place_of, positional_names
 from torch_fake.compiler.graph.switches import first_difference, preserved_switches, read_switches
+from torch_fake.compiler.jit import numbers
+from torch_fake.compiler.jit.reordering import NEVER_RAISED, cannot_fail, has_other_threads
 from torch_fake.compiler.jit.torch_policy import REFUSED_BY_NAME, TorchPolicy
 from torch_fake.engine.arguments import Args, Kwargs, tensors_in
 from torch_fake.engine.diagnostics.errors import FakeTensorError
@@ -35,13 +37,8 @@ from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching.activation import this_thread
 
 ChooseDimensions = Callable[[str, Tensor], list[int]]
+ChooseNumber = Callable[[str, Any], bool]
 
-# An operator can fail on some values or run out of memory, but raises none of these built-in errors for that.
-_NEVER_RAISED = {
-    name
-    for name, cls in vars(builtins).items()
-    if isinstance(cls, type) and not issubclass(RuntimeError, cls) and not issubclass(IndexError, cls)
-}
 _LISTS = (list, tuple)
 _CONVERSIONS = (
     "__index__", "__int__", "__float__", "__complex__", "__bool__", "__len__", "__getitem__", "__iter__", "__array__",
@@ -52,7 +49,9 @@ _CONVERSIONS = (
 class Capture(Session):
     graph: GraphModule  # once it has run
 
-    def __init__(self, target: Any, args: Args, kwargs: Kwargs, choose_dimensions: ChooseDimensions) -> None:
+    def __init__(
+        self, target: Any, args: Args, kwargs: Kwargs, choose_dimensions: ChooseDimensions, choose_number: ChooseNumber
+    ) -> None:
         super().__init__(tracing_mode(this_thread.engine, gpu_count=torch.cuda.device_count()))
         self.target, self.args, self.kwargs, self._choose_dimensions = target, args, kwargs, choose_dimensions
         self.policy = TorchPolicy(self)
@@ -63,6 +62,10 @@ class Capture(Session):
         self.outputs: list[Any] = []
         self.result = ResultBuilder(self.world, self._spell)
         self.returned = ""  # the source of the result
+        self.effects: list[str] = []  # the source of the side effects
+        self._choose_number, self._sizes_for_ints = choose_number, set[int]()
+        self._has_other_threads = has_other_threads()
+        self._may_fail_after_effect = False
         self.passing_code = {each.__code__ for each in (apply_in_session, Session.apply, Capture.apply, _try_backward)}
         self._output_names: dict[int, str] = {}
         self._reads_data_attribute = self._needs_gradients = False
@@ -71,9 +74,15 @@ class Capture(Session):
 
     def run(self) -> None:
         """Raises `Unsupported`, or whatever error the program raises."""
+        try:
+            self._run()
+        finally:
+            self.world.effects.undo()
+
+    def _run(self) -> None:
         target, args, kwargs = self.target, self.args, self.kwargs
         label = "self" if isinstance(target, Module) else name_of_frame(target)
-        self.watcher.load_arguments(label, target, args, kwargs, positional_names(target, len(args)))
+        args, kwargs = self.watcher.load_arguments(label, target, args, kwargs, positional_names(target, len(args)))
         with preserved_switches():
             for value in (*args, *kwargs.values()):
                 if isinstance(value, Tensor):
@@ -90,20 +99,68 @@ class Capture(Session):
             raise Unsupported("the frame assumes something about a size that depends on data")
         if self._reads_data_attribute and self.recorder.written:
             raise Unsupported("the frame may write to a tensor behind autograd's back, through .data")
+        if self._may_fail_after_effect and self.writes_to_inputs():
+            raise Unsupported("the frame changes both Python objects and tensors before an operator that may fail")
         self.returned = self.result.spell(value)
+        self.effects = self.world.effects.spell(self.result)
         try:
             self.graph = self._build_graph()
         except Exception as error:  # such as a formula of sizes that has no nodes
             raise Unsupported(f"the graph cannot be built: {error}") from None
 
+    def graph_inputs(self) -> list[Input]:
+        """Those that stand for ints come last, so that the arguments come first."""
+        return sorted(self.inputs.values(), key=lambda each: id(each.original) in self._sizes_for_ints)
+
+    def label_of_size(self, each: Input, dim: int) -> str:
+        return each.name if id(each.original) in self._sizes_for_ints else f"{each.name}.size({dim})"
+
+    def writes_to_inputs(self) -> bool:
+        return any(each.fake._contents in self.recorder.written for each in self.inputs.values())
+
+    def allows_effect(self) -> bool:
+        """An autograd function that is one node runs again with the graph, and has its side effects then."""
+        if self._has_other_threads or self.recorder.is_paused or self.watcher.refusal is not None:
+            return False
+        self._may_fail_after_effect |= self.watcher.is_cleaning_up()
+        return True
+
+    def symbol_for(self, expression: str, label: str, number: Any, *, is_shared: bool) -> Any:
+        if self.recorder.is_paused or (is_shared and self._has_other_threads) or not self._choose_number(label, number):
+            return None
+        self.policy.has_symbols = True
+        if type(number) is float:
+            return numbers.SymbolicFloat(self.world.guards, expression, label, number)
+        self.world.guards.check(f"type({expression}) is int", f"type({label}) is int")
+        return self._input_for(numbers.tensor_of_size, expression, label, number)._meta.shape[0]
+
+    def _input_for(self, make: Callable[[Any], Tensor], expression: str, label: str, number: Any) -> FakeTensor:
+        with self.policy.for_real() if running.session is self else contextlib.nullcontext():
+            tensor = self.world.load(f"{self.world.guards.constant(make)}({expression})", label, make(number))
+            if make is numbers.tensor_of_size:
+                self._sizes_for_ints.add(id(tensor))
+            return self.fake_for(tensor)
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        takes_symbol = len(args) == 2 and type(args[1]) is numbers.SymbolicFloat and isinstance(args[0], Tensor)
+        if takes_symbol and getattr(func, "__name__", "") in numbers.TAKES_FLOAT_AS_TENSOR:
+            tensor, number = args
+            # Two tensors with no dimensions would give the wider type, and an integer tensor would give float64.
+            if tensor.is_floating_point() and (tensor.dim() or tensor.dtype in (torch.float32, torch.float64)):
+                value = self._input_for(numbers.tensor_of_value, number.variable, number.label, number.example)
+                args = tensor, value if tensor.dim() else value.to(tensor.dtype)
+        elif self._sizes_for_ints and getattr(func, "__name__", "") == "__getitem__":
+            args = numbers.selected(self.swap(args[0]), args[1])
+        return super().__torch_function__(func, types, args, kwargs)
+
     def _build_graph(self) -> GraphModule:
         builder = GraphBuilder(self.recorder, place_of(self.target))
-        for each in self.inputs.values():
+        for each in self.graph_inputs():
             builder.placeholder(each.name.removeprefix("self."), each.slot)
         module = builder.finish(tuple(self.outputs))
         module.meta.update(
             guards=self.mode.guards(),
-            written_inputs=[each.fake._contents in self.recorder.written for each in self.inputs.values()],
+            written_inputs=[each.fake._contents in self.recorder.written for each in self.graph_inputs()],
             needs_gradients=self._needs_gradients and self.recorder.detaches,
         )
         for node in module.graph.nodes:
@@ -126,7 +183,7 @@ class Capture(Session):
         with DisableTorchFunction():
             if isinstance(tensor, FakeTensor) and tensor._meta.symbolic:
                 raise Unsupported(f"{source.label} has symbolic sizes")
-            dims = self._choose_dimensions(source.label, tensor)
+            dims = [0] if id(tensor) in self._sizes_for_ints else self._choose_dimensions(source.label, tensor)
             count = len(self.mode.shape_env.var_to_range)
             symbols = {dim: self.mode.symint(f"s{count + n}", tensor.size(dim), min=2) for n, dim in enumerate(dims)}
         self.policy.has_symbols |= bool(symbols)
@@ -164,6 +221,9 @@ class Capture(Session):
         written = {tensor._contents for tensor in op.written_tensors(args, kwargs)}
         if written and self.watcher.is_cleaning_up() and any(e.fake._contents in written for e in self.inputs.values()):
             raise Unsupported(f"{op.name} cleans up in `finally` or `__exit__`, and a graph that fails would skip it")
+        if not op.is_aten and self.world.effects.count:
+            raise Unsupported(f"{op.name} may run Python code, which would not see the frame's side effects")
+        self._may_fail_after_effect |= bool(self.world.effects.count) and not cannot_fail(op, args, kwargs)
         self.policy.has_drawn |= op.is_random
         if torch.is_inference_mode_enabled() != self._started_in_inference:
             raise Unsupported("the frame switches inference mode")
@@ -173,7 +233,7 @@ class Capture(Session):
 
     def _require_uncaught(self, name: str) -> None:
         """A graph's error would pass the program's `except`. That of `Module` only raises it again."""
-        if caught := self.watcher.caught(ignoring=CALL_MODULE) - _NEVER_RAISED:
+        if caught := self.watcher.caught(ignoring=CALL_MODULE) - NEVER_RAISED:
             raise Unsupported(f"{name} may fail when it runs, and the frame would catch that as {min(caught)}")
 
     def _check_switched_gradients(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
@@ -189,6 +249,8 @@ class Capture(Session):
         if not needs_backward:
             return super().apply(function, args, kwargs)
         self._require_uncaught(function.__name__)
+        if self.world.effects.changes:
+            raise Unsupported(f"{function.__name__} runs with the graph, and so before the frame's side effects")
         with self.recorder.paused():
             result = apply_function.__get__(None, function)(*args)
             _try_backward(self._tangents_for(result))
@@ -216,6 +278,9 @@ class Capture(Session):
         constant = self.world.guards.constant
         if isinstance(value, (Tensor, *SYMBOLS)):
             return self._spell_output(builder, value)
+        if type(value) is numbers.SymbolicFloat:
+            builder.variables[value.variable] = None
+            return value.variable
         if isinstance(value, torch.Size) or type(value).__module__ == "torch.return_types":
             return f"{constant(type(value))}({builder.spell(tuple(value))})"
         if value is FakeTensor:

@@ -21,6 +21,9 @@ def compile(
     backend: str | Backend = "inductor",
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    disable: bool = False,
     recompile_limit: int = 8,
 ) -> Any:
     """Compile a function or module when it is called, and again whenever something that it read has changed.
@@ -28,25 +31,30 @@ def compile(
     Without a target this gives a decorator.
 
     Args:
-        backend: "eager", "inductor", or `backend(gm, example_inputs)`, which returns a function like `gm.forward`.
-        dynamic: None makes symbols of the sizes that have changed between calls, True of all, and False of none.
-        fullgraph: raise where the frame would otherwise run eagerly.
+        backend: a name that `torch.compile` knows, or `backend(gm, example_inputs)`, which gives a new `gm.forward`.
+        dynamic: None makes symbols of the sizes and numbers that have changed, True of all sizes too, False of none.
+        fullgraph: raise where the frame would otherwise have graph breaks.
+        mode: one of Inductor's, such as "max-autotune". Any other backend gets it as a keyword.
+        options: settings of Inductor, in place of `mode`. Any other backend gets them as a keyword.
+        disable: give the target back as it is.
         recompile_limit: how many graphs one frame may have.
     """
-    find_backend(backend)
+    find_backend(backend, mode, options)
     if dynamic not in (None, True, False) or type(recompile_limit) is not int or recompile_limit < 0:
         raise ValueError(
             f"dynamic must be None or a bool and recompile_limit a count, not {dynamic!r}, {recompile_limit!r}"
         )
-    options = Options(backend, dynamic, fullgraph, recompile_limit)
+    chosen = Options(backend, dynamic, fullgraph, recompile_limit, mode, options)
     if target is None:
-        return functools.partial(compile, **options._asdict())
+        return functools.partial(compile, **chosen._asdict(), disable=disable)
     if not callable(target):
         raise TypeError(f"compile takes a function or a module, not {type(target).__name__}")
+    if disable:
+        return target
     return (
-        CompiledModule(target, Frame(options))
+        CompiledModule(target, Frame(chosen))
         if isinstance(target, Module)
-        else compiled_function(target, Frame(options))
+        else compiled_function(target, Frame(chosen))
     )
 
 
@@ -55,6 +63,7 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explana
     root = Frame(Options("eager", None, False, 8))
     root.call(target, args, kwargs)
     frames = [root, *(frame for owners in root.owners.values() for frame in owners)]
+    frames += [segment for frame in frames for segment, _ in frame.segments.values()]
     entries = [entry for frame in frames for entry in frame.entries]
     return Explanation(
         [attempt for frame in frames for attempt in frame.attempts],

@@ -27,6 +27,10 @@ from torch_fake.engine.diagnostics.frames import Line
 from torch_fake.engine.parts.metadata import hint_of
 
 
+class GraphFailed(Exception):
+    """Nothing has changed yet. An eager run gives the error, after the side effects that come before it."""
+
+
 class CacheEntry(NamedTuple):
     switches: list[Any]
     guards: Guards
@@ -34,6 +38,7 @@ class CacheEntry(NamedTuple):
     run: Callable[..., Any] | None  # None where the frame runs eagerly
     graph: GraphModule | None = None
     failure: str | None = None
+    has_effects: bool = False
 
 
 @contextlib.contextmanager
@@ -66,10 +71,11 @@ def compiled_entry(capture: Capture, backend: backends.Backend, metrics: Compile
         guard_inputs(capture)
         capture.world.guard_distinctness()
         guards = capture.world.guards
-        inputs = [capture.result.spell(each.original) for each in capture.inputs.values()]
+        inputs = [capture.result.spell(each.original) for each in capture.graph_inputs()]
         run = _generate_frame(capture, inputs, compiled)
         metrics.guard_count = len(guards.meanings())
-        return CacheEntry(capture.switches, guards, guards.build(list(capture.result.variables)), run, graph)
+        check = guards.build(list(capture.result.variables))
+        return CacheEntry(capture.switches, guards, check, run, graph, has_effects=bool(capture.effects))
 
 
 def _call_backend(capture: Capture, backend: backends.Backend, graph: GraphModule, name: str) -> Any:
@@ -95,9 +101,7 @@ def _example_inputs(capture: Capture, backend: backends.Backend) -> list[torch.T
     """A backend may run the graph to try it, so it gets copies of what the graph writes to."""
     written = () if backend in (backends.eager, backends.inductor) else capture.recorder.written
     copy = Copier()
-    return [
-        copy(each.original) if each.fake._contents in written else each.original for each in capture.inputs.values()
-    ]
+    return [copy(each.original) if each.fake._contents in written else each.original for each in capture.graph_inputs()]
 
 
 def _generate_frame(capture: Capture, inputs: list[str], compiled: Any) -> Callable[..., Any]:
@@ -105,7 +109,14 @@ def _generate_frame(capture: Capture, inputs: list[str], compiled: Any) -> Calla
     call = f"outputs = graph({', '.join(inputs)})"
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         call = f"with {guards.constant(DisableAutocast)}(): {call}"  # the graph has its casts in it
-    body = [call, *result.lines, f"return {capture.returned}"]
+    body = [call, *result.lines, *capture.effects, f"return {capture.returned}"]
+    if capture.effects and not capture.writes_to_inputs():
+        body[:1] = [
+            "try:",
+            f"    {call}",
+            "except Exception as error:",
+            f"    raise {guards.constant(GraphFailed)} from error",
+        ]
     source = f"def compiled_frame({', '.join(result.variables)}):\n" + "".join(f"    {line}\n" for line in body)
     for hook in list(code_hooks.values()):
         source = hook(getattr(inspect.unwrap(function_of(capture.target)), "__code__", None), source) or source

@@ -1,4 +1,4 @@
-"""While a frame runs eagerly, the modules that it calls are compiled. No module is changed for it."""
+"""The modules that a frame with graph breaks calls are compiled on their own. No module is changed for it."""
 
 from __future__ import annotations
 
@@ -52,3 +52,12 @@ def redirected(call_module: CallModule, target: Any) -> Iterator[None]:
             _holders.discard(holder)
             if not _holders:
                 set_call_of_all_modules(None)
+
+
+@contextlib.contextmanager
+def left_alone() -> Iterator[None]:
+    outer, this_thread.call_module = this_thread.call_module, None
+    try:
+        yield
+    finally:
+        this_thread.call_module = outer

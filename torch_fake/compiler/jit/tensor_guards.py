@@ -44,7 +44,7 @@ def guard_inputs(capture: Capture) -> None:
         _guard_traits(guards, each, variable)
         for dim, size in enumerate(each.slot.value._meta.shape):
             if isinstance(size, torch.SymInt):
-                label = f"{each.name}.size({dim})"
+                label = capture.label_of_size(each, dim)
                 names[size.node._expr] = sympy.Symbol(label, integer=True)
                 symbols[size.node._expr] = sympy.Symbol(guards.fetch(f"{variable}.size({dim})", label), integer=True)
     guards.constants.update(math=math, torch=torch)

@@ -9,7 +9,7 @@ import os
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
@@ -17,6 +17,7 @@ from torch.nn import Module
 
 import torch_fake
 from torch_fake._torch import compiler as private
+from torch_fake._torch.breaks import tags_a_new_module
 from torch_fake._torch.classes import HigherOrderOperator
 from torch_fake.compiler.frames import access
 from torch_fake.compiler.frames.policy import MEMOISED, Kind, Policy, Treatment
@@ -24,12 +25,15 @@ from torch_fake.compiler.frames.unseen import MISSING, PLAIN, Unsupported, is_un
 from torch_fake.compiler.frames.world import World, name_of
 from torch_fake.compiler.graph.current import running
 from torch_fake.compiler.graph.recorder import SYMBOLS
-from torch_fake.compiler.graph.session import Session
 from torch_fake.compiler.jit.early_calls import in_any_order
+from torch_fake.compiler.jit.numbers import SymbolicFloat
 from torch_fake.engine.diagnostics.frames import is_user_file
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.patching import activation
 from torch_fake.patching.proxies import FunctionProxy
+
+if TYPE_CHECKING:
+    from torch_fake.compiler.jit.capture import Capture
 
 _TORCH, _OURS = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, torch_fake))
 
@@ -68,6 +72,7 @@ _REFUSED = {
     ),
 }
 REFUSED_BY_NAME = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
+READS_MEMORY = _REFUSED["reads a tensor's data or memory"].split()
 _OPERATORS = {
     id(getattr(namespace, name))
     for namespace in private.OPERATOR_NAMESPACES
@@ -106,14 +111,13 @@ def _numpy_type(name: str) -> Any:
 
 
 class TorchPolicy(Policy):
-    result_code = Session.__torch_function__.__code__
-
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Capture) -> None:
         self.session, self._outer_mode = session, activation.this_thread.engine
         self.has_symbols = self.has_drawn = False
+        self.result_code = type(session).__torch_function__.__code__
 
     def kind_of(self, cls: type) -> Kind:
-        if issubclass(cls, (Tensor, *SYMBOLS)):
+        if issubclass(cls, (Tensor, SymbolicFloat, *SYMBOLS)):
             return Kind.LEAF
         if issubclass(cls, (torch.Size, torch.device, _numpy_type("number"), _numpy_type("bool_"))):
             return Kind.VALUE
@@ -126,7 +130,7 @@ class TorchPolicy(Policy):
 
     def is_pure(self, function: Any) -> bool:
         if type(function) is types.BuiltinFunctionType and _is_torchs(function):
-            return id(function) in _OPERATORS or function.__name__ in _READS_A_SWITCH
+            return is_operator_or_switch(function)
         is_operator = isinstance(function, (*private.OPERATOR_TYPES, _numpy_type("ufunc")))
         return (is_operator and not isinstance(function, HigherOrderOperator)) or super().is_pure(function)
 
@@ -138,9 +142,13 @@ class TorchPolicy(Policy):
     def early(self, query: Any) -> Any:
         if type(query) is not MEMOISED:
             return query
-        written = self.session.recorder.written
-        has_written = any(each.fake._contents in written for each in self.session.inputs.values())
-        return in_any_order(query, has_written, self.has_drawn)
+        return in_any_order(query, self.session.writes_to_inputs(), self.has_drawn)
+
+    def allows_effect(self) -> bool:
+        return self.session.allows_effect()
+
+    def symbol_for(self, expression: str, label: str, number: int | float, *, is_shared: bool) -> Any:
+        return self.session.symbol_for(expression, label, number, is_shared=is_shared)
 
     def is_temporary(self, attribute: Any) -> bool:
         if type(attribute) in (property, staticmethod, classmethod):
@@ -157,6 +165,7 @@ class TorchPolicy(Policy):
         return (
             _is_trusted_file(code.co_filename)
             or code in _SYMBOL_CODE
+            or tags_a_new_module(code)
             or code is torch.get_default_device.__code__
             or super().trusts(code)
         )
@@ -185,7 +194,7 @@ class TorchPolicy(Policy):
         return id(function) in _OPERATORS
 
     def check_type_test(self, value: Any, classes: Any) -> None:
-        may_be_symbol = isinstance(value, SYMBOLS) or (self.has_symbols and is_unseen(value))
+        may_be_symbol = isinstance(value, (SymbolicFloat, *SYMBOLS)) or (self.has_symbols and is_unseen(value))
         if may_be_symbol and (_has_unseen(classes) or any(issubclass(kind, classes) for kind in (bool, float))):
             raise Unsupported("the frame asks for the type of a symbolic size")
 
@@ -215,6 +224,10 @@ class TorchPolicy(Policy):
             activation.unwind(level)
             private.set_function_modes(modes)
             running.session = session
+
+
+def is_operator_or_switch(function: Any) -> bool:
+    return id(function) in _OPERATORS or (_is_torchs(function) and function.__name__ in _READS_A_SWITCH)
 
 
 def _is_torchs(function: Any) -> bool:
