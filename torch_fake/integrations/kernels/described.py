@@ -19,9 +19,8 @@ from torch_fake.costs.records import Cost
 from torch_fake.costs.registration import checked_costs
 from torch_fake.engine.arguments import tensors_in
 from torch_fake.integrations.kernels import supplied
-from torch_fake.integrations.kernels.operators import define_operator
+from torch_fake.integrations.kernels.operators import add_note, define_operator
 from torch_fake.patching import Scope, patch, ways, when_imported
-from torch_fake.patching.activation import this_thread
 
 FILES_VARIABLE = "TORCH_FAKE_KERNELS"
 _SCALARS = {bool: "bool", int: "SymInt", torch.SymInt: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
@@ -111,7 +110,7 @@ def _place_of(target: Any) -> tuple[str, str]:
 def _in_absence(module: str, description: Description, /, *args: Any, **kwargs: Any) -> Any:
     if not Scope.SHAPES_ONLY.is_active():
         raise RuntimeError(f"{module} is not installed, and its description computes no values")
-    this_thread.engine.notes.add(f"Assumed: {module} is installed, and does what register_kernel says")
+    add_note(f"Assumed: {module} is installed, and does what register_kernel says")
     return description.run(None, *args, **kwargs)
 
 
@@ -143,9 +142,7 @@ class Description:
             fresh = [tensor for tensor in tensors_in((result,)) if id(tensor.untyped_storage()) not in given]
             self._launch(named, fresh)
         if fresh and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            this_thread.engine.notes.add(
-                f"{self.name} is described with no backward pass, so no gradient goes through it."
-            )
+            add_note(f"{self.name} is described with no backward pass, so no gradient goes through it.")
         return result
 
     def _launch(self, named: dict[str, Any], results: list[Tensor]) -> None:

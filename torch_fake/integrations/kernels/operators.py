@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_fake.costs.records import Cost, define, find_operator
+from torch_fake.patching.activation import this_thread
 
 _lock = threading.Lock()
 
@@ -26,3 +27,9 @@ def define_operator(name: str, schema: str, outputs: Callable[..., Any], cost: C
         torch.library.register_fake(f"torch_fake::{name}", outputs)
         define([f"torch_fake.{name}"], cost)
     return find_operator(f"torch_fake.{name}.default")
+
+
+def add_note(text: str) -> None:
+    """Beside the verdict of this thread's mode, if it has one."""
+    if this_thread.engine is not None:
+        this_thread.engine.notes.add(text)

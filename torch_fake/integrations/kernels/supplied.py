@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from torch_fake.integrations.kernels.operators import add_note
 from torch_fake.patching import patch, ways
-from torch_fake.patching.activation import this_thread
 from torch_fake.patching.interrupts import Undo
 
 
@@ -70,7 +70,7 @@ class _Finder(Loader):
         package = name.partition(".")[0]
         if _wanted(package) and is_supplied(sys.modules[package]):
             remedy = _remedies.get(package, "Describe its functions with torch_fake.register_kernel")
-            this_thread.engine.notes.add(f"{package} is not installed, and its stand-in has no {name}. {remedy}.")
+            add_note(f"{package} is not installed, and its stand-in has no {name}. {remedy}.")
         return None
 
     def exec_module(self, module: ModuleType) -> None:

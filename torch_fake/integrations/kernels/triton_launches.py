@@ -17,10 +17,9 @@ from torch_fake.costs.speeds import Speeds
 from torch_fake.engine.tensors.tensor import FakeTensor
 from torch_fake.engine.unknown_numbers import UnknownNumber, make_unknown
 from torch_fake.integrations.kernels.described import TRITON_KERNELS
-from torch_fake.integrations.kernels.operators import define_operator
+from torch_fake.integrations.kernels.operators import add_note, define_operator
 from torch_fake.integrations.kernels.triton_blocks import Block
 from torch_fake.integrations.kernels.triton_effects import Effects, NotFollowed, effects_of, plain, python_function
-from torch_fake.patching.activation import this_thread
 
 _SCHEMA = "(Tensor[] reads, Tensor(a!)[] writes, int flops, int nbytes, ScalarType dtype) -> ()"
 _TORCH_DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -60,7 +59,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return
     effects, note = _analysis(function, _Identity(kernel), arguments, sizes, len(tensors))
     if note:
-        this_thread.engine.notes.add(note)
+        add_note(note)
     nbytes = sum(
         min(TensorSpec.of(tensors[number]).nbytes, programs * elements * tensors[number].element_size())
         for accesses in (effects.loaded, effects.stored)
@@ -112,7 +111,7 @@ def _abstract(value: Any, tensors: list[Tensor]) -> Any:
         return Block((), typical=concrete(value))
     if isinstance(value, tuple | list):
         items = [_abstract(item, tensors) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)  # type: ignore[arg-type]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     base = value if isinstance(value, Tensor) else getattr(value, "base", None)  # `reinterpret`, or a descriptor
     if isinstance(base, Tensor):
         tensors.append(base)

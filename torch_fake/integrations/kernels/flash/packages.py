@@ -12,6 +12,7 @@ from typing import Any
 
 from torch_fake.engine.diagnostics.errors import UnsupportedOperatorException, describe_call, explain
 from torch_fake.integrations.kernels import supplied
+from torch_fake.integrations.kernels.operators import add_note
 from torch_fake.patching import Scope, patch, ways
 from torch_fake.patching.activation import this_thread
 
@@ -40,8 +41,7 @@ def _functions(file: str) -> dict[str, Callable[..., Any]]:
 def _noting(function: Callable[..., Any], note: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if this_thread.engine is not None:
-            this_thread.engine.notes.add(note)
+        add_note(note)
         return function(*args, **kwargs)
 
     return call
