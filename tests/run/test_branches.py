@@ -87,7 +87,7 @@ def test_steps_ends_a_training_loop_on_an_unknown_condition(judge):
 
 def test_tests_of_one_value_agree(judge):
     source = """
-    for flag in (loss() < 1, torch.randn(()) < 1):
+    for flag in (loss() < 1, torch.randn((), device='cuda') < 1):
         if flag: print(end="a")
         if not flag: print(end="b")
     """
