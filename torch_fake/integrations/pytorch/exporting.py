@@ -54,7 +54,7 @@ def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     outer, transfer.spare_mode = transfer.spare_mode, spare_mode
     try:
-        unlisted = [each for each in REBUILDERS if each not in torch.serialization.get_safe_globals()]
+        unlisted: list[Any] = [each for each in REBUILDERS if each not in torch.serialization.get_safe_globals()]
         with torch.serialization.safe_globals(unlisted):
             program = original(*args, **kwargs)
     finally:

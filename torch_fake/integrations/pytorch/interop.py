@@ -77,7 +77,7 @@ def for_good(owner: Any, name: str, *, why: str) -> Callable[[Function], Functio
             def patched(*args: Any, **kwargs: Any) -> Any:
                 return replacement(original, *args, **kwargs)
 
-            upstream.hide_from_dynamo(patched.__code__)
+            upstream.hide_from_dynamo(patched.__code__)  # type: ignore[attr-defined]
             setattr(found, name, classmethod(patched) if isinstance(stored, classmethod) else patched)
             if isinstance(found, ModuleType):
                 _replace_everywhere(name, original, patched)
