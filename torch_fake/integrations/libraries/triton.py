@@ -104,7 +104,7 @@ def _run_triton_op(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _device_properties(device: int) -> dict[str, int]:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return {
         "max_shared_mem": gpu.shared_memory_per_block_optin,
         "max_num_regs": gpu.regs_per_multiprocessor,
