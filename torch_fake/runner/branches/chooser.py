@@ -128,7 +128,7 @@ class Chooser:
             return not preference.way
         if swaps := compares and self._preview is not None and _got_further(other, self._preview, preference):
             other, self._preview = self._preview, None
-        self._records.write(Tried(self._trial, site, other.trial))  # type: ignore[union-attr]
+        self._records.write(Tried(self._trial, site, other.trial))
         return preference.way != swaps
 
     def _is_for_trial_to_try(self, site: str) -> bool:
