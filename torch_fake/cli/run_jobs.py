@@ -27,7 +27,7 @@ from torch_fake.runner.processes import child_notes
 from torch_fake.runner.processes.jobs import STRANGERS, Ranks
 from torch_fake.runner.script import ProgramNotFound
 from torch_fake.runner.session import Session
-from torch_fake.runner.summary import _file_rows, print_summary
+from torch_fake.runner.summary import file_rows, print_summary
 from torch_fake.sandbox.kept import draft_of
 
 _RECORD = "jobs.v1"
@@ -145,7 +145,7 @@ def _conclude(session: Session, args: argparse.Namespace, jobs: list[tuple[Job, 
     for each, _ in jobs:
         if each is job or each.has_races:
             console.print(Text.from_ansi(each.printed.rstrip("\n")), soft_wrap=True)
-    print_rows(_file_rows(session.sandbox), console)
+    print_rows(file_rows(session.sandbox), console)
     drafts = {path: Path(draft_of(session.sandbox, str(path))) for path in run_report.files_named(args)}
     if job.trace_file:
         with open(job.trace_file, "rb") as source, open(drafts[args.trace], "wb") as target:

@@ -59,7 +59,7 @@ def _rows(session: Session) -> Iterator[Row]:
     mode, visibility = session.mode, session.mode.machine.visibility
     gpus = f"{mode.gpu_count} x {mode.machine.preset.name}" if mode.gpu_count else "no GPU"
     yield "Machine", gpus + f", by {VARIABLE}={visibility.setting}" * bool(visibility.setting and mode.gpu_count)
-    yield from _file_rows(session.sandbox)
+    yield from file_rows(session.sandbox)
     if isinstance(session.error, Exception):
         yield from _hints(session.error, mode.assumptions, session.sandbox)
 
@@ -87,7 +87,7 @@ def _was_given_unknowns(error: BaseException) -> bool:
     return any(type(restore(value)).__name__ in ("UnknownNumber", "UnknownArray") for value in values)
 
 
-def _file_rows(sandbox: Sandbox) -> Iterator[Row]:
+def file_rows(sandbox: Sandbox) -> Iterator[Row]:
     outcome = outcome_of(sandbox)
     if written := outcome.written:
         here = [path for path in written if is_within(path, os.getcwd())]
