@@ -63,7 +63,7 @@ class SymbolicFloat:
     """The guards repeat its arithmetic in Python. A `SymFloat`'s formula would be reordered, and round differently."""
 
     __array_ufunc__ = None
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(_refuse)
     __float__ = __int__ = __hash__ = __repr__ = __format__ = __reduce_ex__ = _refuse
 
     def __init__(self, guards: Guards, expression: str, label: str, value: float) -> None:

@@ -195,6 +195,7 @@ class Segment:
         parameters = ", ".join(f"input{index}" for index in range(len(self.arguments)))
         tree: Any = ast.parse(f"def segment({parameters}):\n" + "".join(f" {each}\n" for each in self.statements))
         file, first = self._lines[0]
+        node: Any
         for node in ast.walk(tree):
             if hasattr(node, "lineno"):
                 line = self._lines[min(max(node.lineno - 2, 0), len(self._lines) - 1)]
