@@ -14,7 +14,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import torch_fake
 from torch_fake import FakeTensorMode, UnsupportedOperatorException, trace
+from torch_fake.testing import EagerAndRecordGraphs
 
 
 def branching(x, w):
@@ -162,3 +164,35 @@ def test_a_copy_of_a_graph_checks_its_guards(duplicate):
     assert twin(torch.ones(4)).tolist() == [2] * 4
     with pytest.raises(ValueError, match="traced with"):
         twin(torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["cond", "scan", "while_loop", "map_impl"])
+def test_it_is_a_node_of_one_compiled_graph(name):
+    (program, plain), recorder = PROGRAMS[name], EagerAndRecordGraphs()
+    compiled = torch_fake.compile(program, backend=recorder, fullgraph=True)
+    for given in inputs(), inputs(sign=-1):
+        assert_close(compiled(*given), plain(*given))
+    assert [*map(operators, recorder.graphs)] == [{name}]
+
+
+def test_what_a_compiled_branch_reads_is_guarded():
+    settings = {"name": "sin"}
+
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin() if settings["name"] == "sin" else x.exp(), torch.cos, (x,))
+
+    compiled, x = torch_fake.compile(program, backend="eager", fullgraph=True), torch.ones(2)
+    assert_close(compiled(x), x.sin())
+    settings["name"] = "exp"
+    assert_close(compiled(x), x.exp())
+
+
+def test_a_side_effect_of_a_compiled_branch_is_not_replayed():
+    log = []
+
+    def program(x):
+        return torch.cond(x.sum() > 0, torch.sin, lambda x: log.append(1) or x.cos(), (x,))
+
+    with pytest.raises(torch_fake.compiler.UnsupportedFrameException):
+        torch_fake.compile(program, backend="eager", fullgraph=True)(torch.ones(2))
+    assert log == []

@@ -71,6 +71,15 @@ class Watcher:
                 raise Unsupported(f"the frame changes the context variable {variable.name}")
         return result
 
+    def call_back(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """For trusted code that calls one of the program's functions, which is then watched like the rest."""
+        trusted, is_exempt, self._trusted = self._trusted, self._is_exempt, None
+        try:
+            return _start(function, args, {})
+        finally:
+            self._trusted = self._last_trusted = trusted
+            self._is_exempt = is_exempt
+
     def resume(self) -> None:
         """For after a trusted call. If its C++ calls Python while an error is pending, Python stops tracing."""
         if self._trusted is not None and sys.gettrace() is None:

@@ -66,6 +66,7 @@ class Capture(Session):
         self._choose_number, self._sizes_for_ints = choose_number, set[int]()
         self._has_other_threads = has_other_threads()
         self._may_fail_after_effect = False
+        self._open_subgraphs = 0  # whose functions run any number of times, or not at all
         self.passing_code = {each.__code__ for each in (apply_in_session, Session.apply, Capture.apply, _try_backward)}
         self._output_names: dict[int, str] = {}
         self._reads_data_attribute = self._needs_gradients = False
@@ -118,9 +119,20 @@ class Capture(Session):
     def writes_to_inputs(self) -> bool:
         return any(each.fake._contents in self.recorder.written for each in self.inputs.values())
 
+    def call_subgraph(self, function: Any, args: Args) -> Any:
+        self._open_subgraphs += 1
+        try:
+            return self.watcher.call_back(function, args)
+        finally:
+            self._open_subgraphs -= 1
+
+    def call_higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        self._require_uncaught(op.name())
+        return super().call_higher_order(op, args, kwargs)
+
     def allows_effect(self) -> bool:
         """An autograd function that is one node runs again with the graph, and has its side effects then."""
-        if self._has_other_threads or self.recorder.is_paused or self.watcher.refusal is not None:
+        if self._has_other_threads or self.recorder.is_paused or self._open_subgraphs or self.watcher.refusal:
             return False
         self._may_fail_after_effect |= self.watcher.is_cleaning_up()
         return True
@@ -249,6 +261,8 @@ class Capture(Session):
         if not needs_backward:
             return super().apply(function, args, kwargs)
         self._require_uncaught(function.__name__)
+        if self._open_subgraphs:
+            raise Unsupported(f"{function.__name__} is applied inside a higher-order operator")
         if self.world.effects.changes:
             raise Unsupported(f"{function.__name__} runs with the graph, and so before the frame's side effects")
         with self.recorder.paused():

@@ -167,6 +167,7 @@ class TorchPolicy(Policy):
             or code in _SYMBOL_CODE
             or tags_a_new_module(code)
             or code is torch.get_default_device.__code__
+            or code.co_name == "is_dynamo_supported"  # which `torch.cond` asks
             or super().trusts(code)
         )
 
@@ -242,7 +243,8 @@ def _require_harmless(frame: types.FrameType) -> None:
     code = frame.f_code
     if code.co_name == "by_thread":  # a function of torch's that the mode replaces
         original = frame.f_locals["original"]
-        if getattr(original, "__name__", "") not in ("is_compiling", *_READS_A_SWITCH):
+        is_recorded = getattr(original, "__qualname__", "") in ("_hop_compile_and_call", "HigherOrderOperator.__call__")
+        if not is_recorded and getattr(original, "__name__", "") not in ("is_compiling", *_READS_A_SWITCH):
             raise Unsupported(f"calling {name_of(original)} has side effects, or reads state that a guard cannot check")
     elif not code.co_filename.startswith(_ENTERED_BY_TORCH):
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

@@ -176,8 +176,8 @@ def _int8_flops(call: OpCall) -> Size:
 
 
 def _int8_time(call: OpCall, gpu: Speeds) -> float:
-    rows, weight = call["A"], call["CB"] or call["B"]
-    return plain_product_time(gpu, _rows(rows), *weight.shape, torch.int8, torch.int32)
+    columns, depth = (call["CB"] or call["B"]).shape
+    return plain_product_time(gpu, _rows(call["A"]), columns, depth, torch.int8, torch.int32)
 
 
 def _int8_scratch(call: OpCall, memory: Scratch) -> None:
