@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fake
 from torch_fake import compiler
+from torch_fake.compiler.jit import native_readers
 from torch_fake.testing import CompileCounter, EagerAndRecordGraphs
 
 
@@ -240,3 +242,22 @@ def test_modes_are_settings_of_inductor(monkeypatch):
     assert seen == [True, True, False]
     with pytest.raises(RuntimeError, match="mode"):
         torch_fake.compile(torch.sin, mode="fastest")
+
+
+@pytest.mark.parametrize(("linked", "graphs"), [(b"libc.so.6", 2), (b"libtorch_python.so", 0)])
+def test_nothing_is_put_off_beside_an_extension_that_takes_tensors(tmp_path, monkeypatch, linked, graphs):
+    def program(x):
+        y = x.sin() * 2
+        return y.cos() + y.sum().item()
+
+    extension = types.ModuleType("kernels")
+    extension.__file__ = str(tmp_path / "kernels.so")
+    (tmp_path / "kernels.so").write_bytes(linked)
+    monkeypatch.setitem(sys.modules, "some_kernels", extension)
+    native_readers._any_among.cache_clear()
+    counter, x = CompileCounter(), torch.ones(3)
+    try:
+        assert torch.equal(torch_fake.compile(program, backend=counter)(x), program(x))
+    finally:
+        native_readers._any_among.cache_clear()
+    assert counter.frame_count == graphs

@@ -25,7 +25,7 @@ from torch_fake._torch.classes import TorchDispatchMode
 from torch_fake._torch.compiler import DisableAutocast, function_modes, interception, set_function_modes
 from torch_fake._torch.dispatcher import DisableTorchFunction
 from torch_fake.compiler.frames import bytecode
-from torch_fake.compiler.jit import submodules
+from torch_fake.compiler.jit import native_readers, submodules
 from torch_fake.compiler.jit.reordering import NEVER_RAISED, cannot_fail, has_other_threads
 from torch_fake.compiler.jit.segments import Segment, is_ordinary
 from torch_fake.compiler.jit.torch_policy import READS_MEMORY, is_operator_or_switch
@@ -365,7 +365,8 @@ def can_break() -> bool:
     """Not among fake tensors, where there is nothing to compute, nor where the profile function would be in the way."""
     is_traced = _USES_MONITORING and sys.gettrace() is not None  # with both functions set, Python can lose events
     is_free = sys.getprofile() is None or _is_profiling()
-    return activation.this_thread.engine is None and is_free and not is_traced and not has_other_threads()
+    is_alone = not has_other_threads() and not native_readers.any_is_loaded()
+    return activation.this_thread.engine is None and is_free and not is_traced and is_alone
 
 
 def _is_profiling() -> bool:
