@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -56,34 +54,6 @@ def _ranks_property(original: Any) -> property:
 @patch(DeviceMesh, "__getstate__", why="a copy of a mesh would hold a real tensor")
 def _state_with_fake_ranks(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
     return original(mesh) | {"_rank_map": _get_ranks(mesh)}
-
-
-class _Thread(threading.local):
-    makes_a_mesh = False
-
-
-_thread = _Thread()
-
-
-_SELECTS_A_GPU = "a mesh selects the rank's GPU unless CUDA is initialised, and the virtual GPU always says that it is"
-
-
-@patch(DeviceMesh, "_setup_world_group_and_device", why=_SELECTS_A_GPU)
-def _select_the_local_gpu(original: Callable[..., Any], mesh: DeviceMesh) -> Any:
-    _thread.makes_a_mesh = True
-    try:
-        return original(mesh)
-    finally:
-        _thread.makes_a_mesh = False
-
-
-@patch(torch.cuda, "is_initialized", why=_SELECTS_A_GPU)
-def _has_used_a_gpu(original: Callable[[], bool]) -> bool:
-    """To a mesh, CUDA is initialised once the program has selected a GPU or allocated on one."""
-    mode = this_thread.engine
-    if not _thread.makes_a_mesh or not isinstance(mode, FakeTensorMode):
-        return original()
-    return "gpu" in vars(mode.thread) or bool(mode.memory.allocators)
 
 
 def _are_we_tracing(original: Callable[[], bool]) -> bool:
