@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import pytest
+from capped import within_caps
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "torch_fake"
@@ -42,9 +43,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     text = page.read_text()
-    for block in PYTHON_BLOCK.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
+
+    def run_examples():
+        for block in PYTHON_BLOCK.finditer(text):
+            lines_before = "\n" * text.count("\n", 0, block.start(1))
+            exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
+
+    if page.name == "compilers.md":  # in a fork, without other tests' threads, beside which no effect is replayed
+        within_caps(run_examples, mebibytes=1 << 14, cpu_seconds=300)
+    else:
+        run_examples()
 
 
 def test_examples_for_contributors_run():

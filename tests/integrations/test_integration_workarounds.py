@@ -69,4 +69,4 @@ def test_an_index_with_one_element_is_read_unless_transformed():
 
 def test_flex_attention_orders_strides_as_another_shapes_are():
     query = torch.empty(2, 5, 3, 4).transpose(1, 2)
-    assert flex.with_stride_order(torch.empty(2, 3, 5, 8), query.stride()).stride() == (120, 8, 24, 1)
+    assert flex.flex_outputs(query, torch.empty(2, 3, 5, 8))[0].stride() == (120, 8, 24, 1)

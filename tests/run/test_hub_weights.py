@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import pickle
 import threading
 from pathlib import Path
 
@@ -22,11 +23,21 @@ def pickled(**options):
     return file.getvalue()
 
 
+def in_oldest_readable_format():
+    """The newest torch reads only zip files with `weights_only`."""
+    legacy = pickled(_use_new_zipfile_serialization=False)
+    try:
+        torch.load(io.BytesIO(legacy))
+    except pickle.UnpicklingError:
+        return pickled()
+    return legacy
+
+
 FILES = {
     "config.json": b"{}",
     "model.safetensors": safetensors.save(STATE),
     "pytorch_model.bin": pickled(),
-    "adapter_model.bin": pickled(_use_new_zipfile_serialization=False),
+    "adapter_model.bin": in_oldest_readable_format(),
     "tokens.safetensors": safetensors.save({"tokens": torch.arange(200_000)}),
     "tf_model.h5": b"weights for TensorFlow",
 }

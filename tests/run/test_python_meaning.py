@@ -75,5 +75,5 @@ def test_breakpoint_stops_in_the_script(run, monkeypatch):
 
 def test_a_library_that_reads_bytecode_gets_it_as_written(run):
     pytest.importorskip("numba")
-    Path("kernels.py").write_text("import math\ndef root(x): return math.sqrt(x) if x > 0 else float(max(x, 0))")
-    assert run("import numba, kernels; print(numba.njit(kernels.root)(4.0))").out == "2.0\n"
+    Path("roots.py").write_text("import math\ndef root(x): return math.sqrt(x) if x > 0 else float(max(x, 0))")
+    assert run("import numba, roots; print(numba.njit(roots.root)(4.0))").out == "2.0\n"

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from torch_fake.engine.diagnostics.errors import FakeTensorError
     from torch_fake.engine.diagnostics.notes import Notes
 
+SUBJECT_END = "\n"  # what follows it only tells apart the errors that are still open
+
 
 class _Open(NamedTuple):
     error: weakref.ref[FakeTensorError]
@@ -97,7 +99,7 @@ def _take_back(error: FakeTensorError, audience: list[Notes]) -> None:
 
 
 def _while_open(error: FakeTensorError) -> str:
-    return f"error {id(error)} of process {os.getpid()}"
+    return f"{_name(error)}{SUBJECT_END}error {id(error)} of process {os.getpid()}"
 
 
 def _is_handled_for_us(error: FakeTensorError, catcher: FrameType) -> bool:

@@ -4,11 +4,12 @@ Each has a `SUPPORT`, and declares its patches. None imports its library as it l
 keeps the runner from rewriting its library's functions.
 """
 
+import functools
 import importlib
 import pkgutil
 from types import ModuleType
 
-from torch_fake.patching import when_imported
+from torch_fake.patching import registry, when_imported
 
 NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
 
@@ -24,5 +25,14 @@ def may_rewrite(name: str) -> bool:
         return True
 
 
+def _adapt(name: str, module: ModuleType) -> None:
+    declared_before = len(registry.declared())
+    support = load(name).SUPPORT
+    support.check()
+    if support.installed() is None:  # a module of the user's own may have the name, and then lacks every target
+        for patch in registry.declared()[declared_before:]:
+            patch.if_absent, patch.problem = "skip", None
+
+
 for _name in NAMES:
-    when_imported(_name, why="it loads the library's adapter")(lambda _, name=_name: load(name).SUPPORT.check())
+    when_imported(_name, why="it loads the library's adapter")(functools.partial(_adapt, _name))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_fake.engine.diagnostics.assumptions import Assumption
 from torch_fake.engine.diagnostics.frames import Line
+from torch_fake.engine.diagnostics.refusals import SUBJECT_END
 from torch_fake.mode import FakeTensorMode
 from torch_fake.runner.processes.journal import Journal, Process
 
@@ -67,7 +68,7 @@ def receive_notes(mode: FakeTensorMode, children: Sequence[Process]) -> None:
     for child in children:
         for subject, note in {subject: note for _, _, (subject, note) in child.said("note")}.items():
             if note is not None:
-                mode.notes.add(note[0], lost=note[1], subject=subject)
+                mode.notes.add(note[0], lost=note[1], subject=subject.partition(SUBJECT_END)[0])
         for _, _, (what, line) in child.said("implied"):
             mode.assumptions.implied[what, Line(*line)] += 1
         uses = {name: count for _, _, (name, count) in child.said("used")}
