@@ -29,8 +29,8 @@ class Support(NamedTuple):
             f"newer than {self.tested}, the newest that was tested" if minor(version) > minor(self.tested) else "tested"
         )
 
-    def check(self) -> None:
-        if (version := self.installed()) and minor(version) < minor(self.oldest):
+    def check(self, version: str) -> None:
+        if minor(version) < minor(self.oldest):
             raise Unsupported(f"{version} is {self.standing(version)}")
 
 

@@ -3,8 +3,6 @@
 Scratch rules follow the CUDA kernels' source. Time rules take their constants from `speeds.Constants`.
 """
 
-import importlib
-import pkgutil
+from torch_fake import package
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+package.import_all(__name__)

@@ -4,14 +4,13 @@ Only the overrides of `to` are always registered. This folder's other files are 
 """
 
 import functools
-import importlib
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_fake import package
 from torch_fake._torch.cuda import overrides_on_again
 from torch_fake._torch.dispatcher import has_kernel, run_composite
 from torch_fake.cuda import overrides
@@ -66,8 +65,7 @@ def _decompose(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def load_overrides() -> None:
-    for module in pkgutil.iter_modules(overrides.__path__):
-        importlib.import_module(f"{overrides.__name__}.{module.name}")
+    package.import_all(overrides.__name__)
     handler(_is_composite_on_gpus, when=_any_on_gpu, reason="composite", observed=False)(_decompose)
 
 

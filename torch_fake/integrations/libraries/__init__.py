@@ -28,8 +28,9 @@ def may_rewrite(name: str) -> bool:
 def _adapt(name: str, module: ModuleType) -> None:
     declared_before = len(registry.declared())
     support = load(name).SUPPORT
-    support.check()
-    if support.installed() is None:  # a module of the user's own may have the name, and then lacks every target
+    if version := support.installed():
+        support.check(version)
+    else:  # a module of the user's own may have the name, and then lacks every target
         for patch in registry.declared()[declared_before:]:
             patch.if_absent, patch.problem = "skip", None
 
